@@ -1,0 +1,27 @@
+"""Virtual IHC stains from H&E images. Research use only."""
+
+from importlib import import_module
+from typing import Any
+
+from vstain.errors import VstainError as VstainError
+
+__version__ = "0.1.0.dev0"
+
+# Public names and their homes. They load on first use, so `import vstain` does not wait for torch.
+_HOMES = {
+    "Stainer": "vstain.stainer",
+    "build": "vstain.factory",
+    "from_pretrained": "vstain.factory",
+    "load_recipe": "vstain.recipe",
+    "train": "vstain.training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vstain' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return ["VstainError", *_HOMES]

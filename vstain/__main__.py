@@ -1,0 +1,3 @@
+from vstain.cli import main
+
+main()

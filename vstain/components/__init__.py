@@ -1,0 +1,1 @@
+"""The registered networks, one module or package for each kind."""

@@ -1,0 +1,1 @@
+"""Paired H&E and IHC tiles: layouts, splits and batches."""

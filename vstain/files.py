@@ -1,0 +1,57 @@
+"""Writing files so that a partial one never looks finished."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vstain.errors import VstainError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write to. It replaces `path` once the block has succeeded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise VstainError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise VstainError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def check_format(content: dict[str, Any], supported: int, path: Path) -> None:
+    """Refuse stored content whose `format_version` this release cannot read."""
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise VstainError(f"{path} was not written by vstain: it has no format_version.")
+    if version != supported:
+        raise VstainError(
+            f"{path} has format version {version} and this vstain reads {supported}. "
+            "Upgrade vstain."
+        )

@@ -1,0 +1,75 @@
+"""CSV tables as spreadsheets save them. Every cell stays text, so the id `007` stays `007`."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from vstain.errors import VstainError
+from vstain.files import write_text
+
+_TITLE_ROWS = 50
+# A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
+_FORMULA = re.compile(r"'*[=+\-@]")
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    """File and line, for messages."""
+    cells: dict[str, str]
+    """By column name, in lower case with underscores."""
+
+
+def read_table(
+    path: Path, required: Collection[str], aliases: Mapping[str, str] | None = None
+) -> list[Row]:
+    """The rows under the first line that names every `required` column.
+
+    `aliases` maps other spellings of a column's name to ours.
+    """
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise VstainError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    for delimiter in ",;\t":
+        lines = _lines(text, delimiter, path)
+        for _, cells in islice(lines, _TITLE_ROWS):
+            names = [re.sub(r"[\s_-]+", "_", cell.lower()) for cell in cells]
+            names = [(aliases or {}).get(name, name) for name in names]
+            if set(required) <= set(names):
+                if twice := {name for name in names if name and names.count(name) > 1}:
+                    raise VstainError(f"{path} has two columns for {min(twice)!r}. Remove one.")
+                return [_row(where, names, row) for where, row in lines if row != cells]
+    raise VstainError(f"{path} needs a header row with the columns {', '.join(required)}.")
+
+
+def _lines(text: str, delimiter: str, path: Path) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(cells := [unicodedata.normalize("NFC", cell.strip()) for cell in cells]):
+                yield f"{path}, line {reader.line_num}", cells
+    except csv.Error as error:
+        raise VstainError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
+
+
+def _row(where: str, names: list[str], cells: list[str]) -> Row:
+    if any(cells[len(names) :]):
+        raise VstainError(f"{where} has more cells than the header. Quote cells that hold commas.")
+    cells = [cell.removeprefix("'") if _FORMULA.match(cell) else cell for cell in cells]
+    return Row(where, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False)))
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV in which text stays text when a spreadsheet opens it."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+        for row in (columns, *rows)
+    )
+    write_text(path, text.getvalue())

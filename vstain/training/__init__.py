@@ -1,0 +1,1 @@
+"""Training: stages, the step that losses read, and the loop."""
