@@ -1,9 +1,13 @@
 """The contract of a metric."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor
+
+Extractor = Callable[[Tensor], Any]
+"""From a uint8 (B, 3, H, W) batch to whatever a metric compares."""
 
 
 class Metric(ABC):
@@ -14,11 +18,51 @@ class Metric(ABC):
     """
 
     higher_is_better: ClassVar[bool]
+    per_image: ClassVar[bool] = True
+    """Whether each row is one image's score, and the set's figure is their mean."""
+    smallest: ClassVar[int] = 1
+    """The shortest image side that it can score."""
 
     @abstractmethod
     def measure(self, predicted: Tensor, real: Tensor) -> Tensor:
         """Two uint8 (B, 3, H, W) batches to B rows: (B,) or (B, ...)."""
 
     def summarise(self, rows: Tensor) -> float:
-        """The whole set's figure."""
+        """The whole set's figure, or NaN where these rows do not define one."""
         return rows.double().mean().item()
+
+    def weights(self) -> dict[str, str]:
+        """The SHA-256 of each network that it uses, by name."""
+        return {}
+
+
+class FeatureMetric(Metric):
+    """Compares features that are extracted from each image on its own, and so can be shared."""
+
+    extract: Extractor
+
+    @abstractmethod
+    def compare(self, predicted: Any, real: Any) -> Tensor:
+        """Two batches' features to B rows."""
+
+    def measure(self, predicted: Tensor, real: Tensor) -> Tensor:
+        return self.compare(self.extract(predicted), self.extract(real)).to(real.device)
+
+
+def measure_all(
+    metrics: Mapping[str, Metric], candidates: Mapping[str, Tensor], real: Tensor
+) -> dict[tuple[str, str], Tensor]:
+    """Rows by (candidate, metric). Metrics with the same extractor run it once on each batch."""
+    rows = {}
+    sharing: dict[Extractor, dict[str, FeatureMetric]] = {}
+    for key, metric in metrics.items():
+        if isinstance(metric, FeatureMetric):
+            sharing.setdefault(metric.extract, {})[key] = metric
+        else:
+            rows |= {(name, key): metric.measure(batch, real) for name, batch in candidates.items()}
+    for extract, group in sharing.items():
+        reference = extract(real)
+        for name, batch in candidates.items():
+            features = extract(batch)
+            rows |= {(name, key): each.compare(features, reference) for key, each in group.items()}
+    return rows
