@@ -1,0 +1,1 @@
+"""Whole slides: reading, finding tissue and writing pyramids. Nothing here imports torch."""

@@ -1,0 +1,57 @@
+"""Telling tissue from glass in an overview of a slide, for H&E and IHC alike.
+
+The cut is a fixed distance from the slide's own glass colour. One fitted to the histogram, such as
+Otsu's, loses pale tissue as soon as something dark is on the slide.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vstain.images import Pixels
+
+Mask = NDArray[np.bool_]
+CONTRAST = 10
+"""How much darker than glass, in any channel and out of 255, tissue is."""
+_BLACK_FILL = 8
+
+
+def glass_colour(pixels: Pixels) -> tuple[int, int, int]:
+    """The colour of the bright, flat, nearly grey part of an image. White if there is none."""
+    stride = max(1, int((pixels.shape[0] * pixels.shape[1]) ** 0.5 / 256))
+    here, beside = (
+        part[::stride, ::stride].reshape(-1, 3).astype(np.int16)
+        for part in (pixels[:-1, :-1], pixels[1:, 1:])
+    )
+    darkest, tint = here.min(axis=1), np.ptp(here, axis=1)
+    flat = np.abs(here - beside).max(axis=1) <= 4
+    glass = flat & (darkest >= 170) & (tint <= 14)
+    # Scanners fill what they skipped with pure white. Any real glass beside that is what counts.
+    white = glass & (darkest >= 253)
+    if white.sum() > glass.sum() / 10:
+        scanned = glass & ~white & (darkest >= 228) & (tint <= 8)
+        glass = scanned if scanned.sum() > len(here) / 50 else white
+    if glass.sum() <= len(here) / 100:
+        return 255, 255, 255
+    red, green, blue = (int(value) for value in np.median(here[glass], axis=0))
+    return red, green, blue
+
+
+def tissue_mask(pixels: Pixels, glass: tuple[int, int, int] | None = None) -> Mask:
+    """Where an image is neither glass nor a scanner's black fill, pixel by pixel.
+
+    Give it 2 µm/px or coarser, where sensor noise has averaged out. At 4 µm/px it still finds one
+    pale nucleus. Dust and ink count as tissue: see `ink_mask`.
+    """
+    mask, lit = np.zeros((2, *pixels.shape[:2]), bool)
+    for channel, level in enumerate(glass or glass_colour(pixels)):
+        mask |= pixels[..., channel] < level - CONTRAST
+        lit |= pixels[..., channel] > _BLACK_FILL
+    return mask & lit
+
+
+def ink_mask(pixels: Pixels) -> Mask:
+    """Black, green and blue pen: colours that haematoxylin, eosin and DAB do not make."""
+    red, green, blue = (pixels[..., channel].astype(np.int16) for channel in range(3))
+    brightest = np.maximum(np.maximum(red, green), blue)
+    black = (brightest < 80) & (brightest - np.minimum(np.minimum(red, green), blue) < 20)
+    return black | ((green > red + 25) & (green > blue - 15)) | (blue > red + 110)

@@ -1,0 +1,240 @@
+"""Writing a tiled pyramid block by block, in any order and in little memory.
+
+    with SlideWriter(Path("out.ome.tif"), width, height, mpp=0.5) as writer:
+        for x, y, pixels in blocks:       # x and y are multiples of TILE
+            writer.put(x, y, pixels)
+
+`.ome.tif` keeps its levels in SubIFDs, for QuPath and Bio-Formats. `.tif` keeps them in the main
+chain, for OpenSlide. Compressed tiles wait in a hidden SQLite file beside the output, one
+transaction a block, so a killed job can go on. The output appears only once it is whole.
+"""
+
+import math
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+import imagecodecs
+import numpy as np
+import tifffile
+from filelock import FileLock, Timeout
+from PIL import Image
+
+from vstain import __version__
+from vstain.errors import VstainError
+from vstain.files import atomic
+from vstain.images import Pixels
+
+TILE = 256
+JPEG_QUALITY = 95
+FORMAT_VERSION = 1
+Colour = tuple[int, int, int]
+
+
+def check_slide_name(path: Path) -> None:
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        raise VstainError(
+            f"{path}: end a slide's name with .ome.tif (QuPath, Bio-Formats) or .tif (OpenSlide)."
+        )
+
+
+class SlideWriter:
+    """A context that writes the slide when it is left without an error.
+
+    Args:
+        mpp: µm/px, or None to state none.
+        lossless: deflate instead of JPEG.
+        description: free text, stored in the file.
+        glass: the colour of whatever is never `put`.
+        job: names everything that decides the pixels. With one, blocks outlive an interruption,
+            and `done` lists them when the same job starts again.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        width: int,
+        height: int,
+        mpp: float | None,
+        *,
+        lossless: bool = False,
+        description: str = "",
+        glass: Colour = (255, 255, 255),
+        job: str | None = None,
+    ) -> None:
+        check_slide_name(path)
+        self.path, self.mpp, self.lossless, self.description = path, mpp, lossless, description
+        self.done: set[tuple[int, int]] = set()
+        self._sizes = [(width, height)]
+        while max(self._sizes[-1]) > TILE:
+            width, height = math.ceil(width / 2), math.ceil(height / 2)
+            self._sizes.append((width, height))
+        self._glass = np.full((TILE, TILE, 3), glass, np.uint8)
+        self._job = job and repr((FORMAT_VERSION, job, self._sizes[0], lossless, glass))
+        self._spool = path.with_name(f".{path.name}.tiles")
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            claim = self.path.with_name(f".{self.path.name}.lock")
+            try:
+                stack.enter_context(FileLock(claim, timeout=0))
+            except Timeout:
+                raise VstainError(f"Another process is writing {self.path}.") from None
+            stack.callback(claim.unlink, missing_ok=True)
+            if not self._resume():
+                self._start()
+            self._claim = stack.pop_all()
+        return self
+
+    def put(self, x: int, y: int, pixels: Pixels | None) -> None:
+        """Store a block, or None for glass. Several threads may call this at once.
+
+        The corner and the size are multiples of TILE, except at the right and bottom edges.
+        """
+        tiles = []
+        if pixels is not None:
+            tall, wide = pixels.shape[:2]
+            for start, size, full in zip((x, y), (wide, tall), self._sizes[0], strict=True):
+                if start % TILE or (size % TILE and start + size < full):
+                    raise ValueError(f"A block of {wide} x {tall} at {x}, {y} cuts through tiles.")
+            for top, left in product(range(0, tall, TILE), range(0, wide, TILE)):
+                tile = _padded(pixels[top : top + TILE, left : left + TILE])
+                if not np.array_equal(tile, self._glass):
+                    tiles.append((0, (y + top) // TILE, (x + left) // TILE, self._encode(tile)))
+        with self._transaction() as store:
+            store.executemany("REPLACE INTO tiles VALUES (?, ?, ?, ?)", tiles)
+            store.execute("INSERT INTO blocks VALUES (?, ?)", (x, y))
+        self.done.add((x, y))
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        keep = self._job is not None
+        with self._claim:
+            try:
+                if error is None:
+                    self._shrink()
+                    self._assemble()
+                    keep = False
+            finally:
+                self._store.close()
+                if not (keep and self.done):
+                    self._spool.unlink()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._store:
+                yield self._store
+        except sqlite3.Error as error:
+            raise VstainError(f"Cannot write {self._spool}: {error}.") from error
+
+    def _resume(self) -> bool:
+        if not (self._job and self._spool.exists()):
+            return False
+        self._store = sqlite3.connect(self._spool, check_same_thread=False)
+        try:
+            if self._store.execute("SELECT name FROM job").fetchone() == (self._job,):
+                self.done = set(self._store.execute("SELECT x, y FROM blocks"))
+                return True
+        except sqlite3.DatabaseError:
+            pass  # Killed before it held anything: start again.
+        self._store.close()
+        return False
+
+    def _start(self) -> None:
+        self._spool.unlink(missing_ok=True)
+        self._store = sqlite3.connect(self._spool, check_same_thread=False)
+        with self._transaction() as store:
+            store.executescript(
+                "PRAGMA page_size = 16384; BEGIN; CREATE TABLE job (name);"
+                "CREATE TABLE blocks (x, y);"
+                "CREATE TABLE tiles (level, row, col, data, PRIMARY KEY (level, row, col));"
+            )
+            store.execute("INSERT INTO job VALUES (?)", (self._job,))
+
+    def _encode(self, tile: Pixels) -> bytes:
+        if self.lossless:
+            return bytes(imagecodecs.deflate_encode(imagecodecs.delta_encode(tile, axis=1), 4))
+        # Bio-Formats shows wrong colours for JPEG without chroma subsampling.
+        return bytes(imagecodecs.jpeg8_encode(tile, JPEG_QUALITY, subsampling="420"))
+
+    def _decode(self, data: bytes | None) -> Any:
+        if data is None:
+            return self._glass
+        if self.lossless:
+            steps = np.frombuffer(imagecodecs.deflate_decode(data), np.uint8)
+            return imagecodecs.delta_decode(steps.reshape(TILE, TILE, 3), axis=1)
+        return imagecodecs.jpeg8_decode(data)
+
+    def _tile(self, level: int, row: int, column: int) -> bytes | None:
+        query = "SELECT data FROM tiles WHERE level = ? AND row = ? AND col = ?"
+        found = self._store.execute(query, (level, row, column)).fetchone()
+        return found and found[0]
+
+    def _shrink(self) -> None:
+        """Make each level from the one above, wherever that holds more than glass."""
+        for level, (width, height) in enumerate(self._sizes[:-1]):
+            with self._transaction() as store:
+                query = "SELECT DISTINCT row / 2, col / 2 FROM tiles WHERE level = ?"
+                for row, column in store.execute(query, (level,)).fetchall():
+                    four = Image.new("RGB", (2 * TILE, 2 * TILE))
+                    for down, across in product((0, 1), repeat=2):
+                        tile = self._decode(self._tile(level, 2 * row + down, 2 * column + across))
+                        four.paste(Image.fromarray(tile), (across * TILE, down * TILE))
+                    wide = min(2 * TILE, width - 2 * column * TILE)
+                    tall = min(2 * TILE, height - 2 * row * TILE)
+                    data = self._encode(_padded(np.asarray(four.reduce(2, (0, 0, wide, tall)))))
+                    store.execute(
+                        "REPLACE INTO tiles VALUES (?, ?, ?, ?)", (level + 1, row, column, data)
+                    )
+
+    def _assemble(self) -> None:
+        ome = self.path.stem.lower().endswith(".ome")
+        blank = self._encode(self._glass)
+        with atomic(self.path) as partial, tifffile.TiffWriter(partial, bigtiff=True) as file:
+            for level, (width, height) in enumerate(self._sizes):
+                options: dict[str, Any] = {"subfiletype": 1}
+                if level == 0:
+                    text = self._ome_xml() if ome else self.description
+                    below = len(self._sizes) - 1 if ome else None
+                    options = {"description": text.encode(), "subifds": below}
+                if self.mpp:
+                    per_cm = 1e4 / (self.mpp * 2**level)
+                    options |= {"resolution": (per_cm, per_cm), "resolutionunit": "CENTIMETER"}
+                places = product(range(math.ceil(height / TILE)), range(math.ceil(width / TILE)))
+                file.write(
+                    (self._tile(level, row, column) or blank for row, column in places),
+                    shape=(height, width, 3),
+                    dtype=np.uint8,
+                    tile=(TILE, TILE),
+                    photometric="rgb",
+                    compression="zlib" if self.lossless else "jpeg",
+                    predictor=self.lossless,
+                    software=f"vstain {__version__}",
+                    metadata=None,
+                    **options,
+                )
+
+    def _ome_xml(self) -> str:
+        width, height = self._sizes[0]
+        stated: dict[str, Any] = {"Name": self.path.name, "Description": self.description}
+        if self.mpp:
+            stated |= {"PhysicalSizeX": self.mpp, "PhysicalSizeY": self.mpp}
+        xml = tifffile.OmeXml(Creator=f"vstain {__version__}")
+        xml.addimage(
+            np.uint8, (height, width, 3), (1, 1, 1, height, width, 3), axes="YXS", **stated
+        )
+        return xml.tostring(declaration=True)
+
+
+def _padded(tile: Pixels) -> Pixels:
+    """A whole tile. Repeating the edge keeps JPEG from ringing there."""
+    missing = (0, TILE - tile.shape[0]), (0, TILE - tile.shape[1]), (0, 0)
+    return np.ascontiguousarray(
+        tile if tile.shape[:2] == (TILE, TILE) else np.pad(tile, missing, "edge")
+    )
