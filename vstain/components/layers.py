@@ -1,0 +1,109 @@
+"""Building blocks that several components share, written to be fast on channels-last tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class _Reflect(torch.autograd.Function):
+    """Reflection padding. torch's own backward pass costs as much as the convolution after it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, by: int) -> Tensor:
+        ctx.by = by
+        with torch.autocast(x.device.type, enabled=False):
+            return F.pad(x, [by] * 4, "reflect")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        by, gradient = ctx.by, gradient.clone()
+        for axis in (2, 3):
+            size = gradient.shape[axis] - 2 * by
+            before, inner, after = (
+                gradient.narrow(axis, *span) for span in ((0, by), (by, size), (by + size, by))
+            )
+            inner.narrow(axis, 1, by).add_(before.flip(axis))
+            inner.narrow(axis, size - by - 1, by).add_(after.flip(axis))
+            gradient = inner
+        return gradient.contiguous(memory_format=torch.channels_last), None
+
+
+def reflect(x: Tensor, by: int) -> Tensor:
+    return _Reflect.apply(x, by)
+
+
+class ReflectConv(nn.Conv2d):
+    """A convolution that keeps the size by reflection padding."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(reflect(input, self.kernel_size[0] // 2))
+
+
+class UpConv(nn.Conv2d):
+    """Nearest-neighbour doubling and then a 3x3 convolution, in 4/9 of the operations.
+
+    The doubled image repeats each pixel, so the two fold into one transposed 4x4 convolution.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(in_channels, out_channels, 3)
+
+    def forward(self, input: Tensor) -> Tensor:
+        kernel = F.avg_pool2d(self.weight, 2, stride=1, padding=1, divisor_override=1)
+        kernel = kernel.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
+        return F.conv_transpose2d(input, kernel, self.bias, stride=2, padding=1)
+
+
+class Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+class Modulation(nn.Module):
+    """The scale and shift of AdaIN (PRINTER eq. 4): (1 + gamma(style)) * x + beta(style)."""
+
+    def __init__(self, style_dim: int, channels: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(style_dim, 2 * channels) if style_dim else None
+
+    def forward(self, x: Tensor, style: Tensor | None) -> Tensor:
+        if self.linear is None:
+            return x
+        gamma, beta = self.linear(style)[:, :, None, None].to(x.dtype).chunk(2, dim=1)
+        return x * (1 + gamma) + beta
+
+
+def binomial_blur(x: Tensor, taps: list[float], stride: int = 1) -> Tensor:
+    """Blur each channel with the outer product of `taps`, over reflection padding."""
+    row = torch.tensor(taps, device=x.device) / sum(taps)
+    kernel = torch.outer(row, row).to(x.dtype).expand(x.shape[1], 1, -1, -1)
+    return F.conv2d(reflect(x, len(taps) // 2), kernel, stride=stride, groups=x.shape[1])
+
+
+def small_xavier(network: nn.Module) -> None:
+    """CUT's initialisation: Xavier-normal weights with gain 0.02, and no bias."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.xavier_normal_(layer.weight, gain=0.02)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Each sample's mean where `mask` is 1, averaged over the batch so that ranks can share it."""
+    if mask is None:
+        return values.mean()
+    mask = mask.expand_as(values).flatten(1)
+    return ((values.flatten(1) * mask).sum(1) / mask.sum(1).clamp_min(1)).mean()
+
+
+def shrink_mask(mask: Tensor, size: tuple[int, ...]) -> Tensor:
+    """The mask on a coarser grid. A cell is valid only if all of its pixels are."""
+    return -F.adaptive_max_pool2d(-mask, size)
+
+
+def perplexity(counts: Tensor) -> Tensor:
+    """How many codes are in use, in effect, given how often each was chosen."""
+    return torch.special.entr(counts / counts.sum().clamp_min(1e-12)).sum().exp()

@@ -1,0 +1,3 @@
+from vstain.components.registration import affine, voxelmorph
+
+__all__ = ["affine", "voxelmorph"]

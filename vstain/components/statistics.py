@@ -1,0 +1,81 @@
+"""Layers that pool over the whole tile, and so tie each pixel to the tile that it is in.
+
+They are the cause of seams. A component that pools through these layers and no other way can have
+its statistics fixed for a whole slide by `fixed_statistics`.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class TileStatistic(nn.Module):
+    measuring = False
+    """The next pass pools over its whole batch and keeps the result."""
+    fixed: tuple[Tensor, ...] | None = None
+
+
+class GlobalMean(TileStatistic):
+    """(B, C, H, W) to (B, C)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.measuring:
+            self.fixed = (x.mean((0, 2, 3), dtype=torch.float32),)
+        if self.fixed:
+            return self.fixed[0].expand(len(x), -1)
+        return x.mean((2, 3), dtype=torch.float32)
+
+
+class TileNorm(TileStatistic):
+    """Instance norm or, given `groups`, group norm, in which channel c is in group c mod `groups`.
+
+    It has no parameters. torch's own layers copy channels-last tensors or, in bfloat16 on a CPU,
+    lose the variance; batch norm over one sample at a time does neither.
+    """
+
+    def __init__(self, groups: int | None = None, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.groups, self.eps = groups, eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, channels, height, width = x.shape
+        groups = self.groups or channels
+        grouped = x.permute(0, 2, 3, 1).reshape(batch, height, -1, groups).permute(0, 3, 1, 2)
+        if self.measuring:
+            self.fixed = tuple(torch.zeros(2, groups, device=x.device))
+        if self.fixed:
+            normal = self._normalise(grouped, self.measuring, *self.fixed)
+        elif batch == 1:
+            normal = self._normalise(grouped, True)
+        elif x.device.type == "cpu":
+            normal = torch.cat([self._normalise(sample, True) for sample in grouped.split(1)])
+        else:
+            normal = F.instance_norm(grouped, eps=self.eps)
+        return normal.permute(0, 2, 3, 1).reshape(batch, height, width, -1).permute(0, 3, 1, 2)
+
+    def _normalise(
+        self, x: Tensor, measure: bool, mean: Tensor | None = None, variance: Tensor | None = None
+    ) -> Tensor:
+        # A float32 weight keeps the statistics of a bfloat16 input in float32.
+        one = torch.ones(x.shape[1], device=x.device)
+        return torch.batch_norm(x, one, 0 * one, mean, variance, measure, 1.0, self.eps, True)
+
+
+def fixed_statistics(network: Network, run: Callable[[Network], object]) -> Network:
+    """A copy of `network`, sharing its weights, whose statistics stay as `run` finds them."""
+    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    copy = deepcopy(network, shared)
+    layers = [layer for layer in copy.modules() if isinstance(layer, TileStatistic)]
+    for layer in layers:
+        layer.measuring = True
+    if layers:
+        run(copy)
+    for layer in layers:
+        layer.measuring = False
+    return copy

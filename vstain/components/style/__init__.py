@@ -1,0 +1,3 @@
+from vstain.components.style import plain, prototypes
+
+__all__ = ["plain", "prototypes"]

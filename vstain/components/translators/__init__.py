@@ -1,0 +1,3 @@
+from vstain.components.translators import resnet, unet
+
+__all__ = ["resnet", "unet"]

@@ -1,0 +1,57 @@
+"""Choosing the device, and the fastest arithmetic that it has."""
+
+import ctypes
+import os
+import platform
+from functools import cache
+from typing import Literal
+
+import torch
+
+from vstain.errors import VstainError
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+def choose_device(wanted: str | torch.device | None = None) -> torch.device:
+    """The given device, or else CUDA, MPS or the CPU. Under torchrun each rank takes its own GPU."""
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    if wanted in (None, "auto"):
+        wanted = next(kind for kind in available if available[kind])
+    if not available.get(str(wanted).partition(":")[0]):
+        usable = ", ".join(kind for kind in available if available[kind])
+        raise VstainError(f"The device {str(wanted)!r} is not available here. Use {usable}.")
+    if str(wanted) == "cuda":
+        wanted = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    return torch.device(str(wanted))
+
+
+@cache
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, precision: Precision = "auto") -> torch.autocast:
+    enabled = has_bf16(device) if precision == "auto" else precision == "bf16"
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+def full_precision(like: torch.Tensor) -> torch.autocast:
+    """Leave autocast, for distances and histograms that bfloat16 is too coarse for."""
+    return torch.autocast(like.device.type, enabled=False)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks, since faulting new pages in costs a third of a CPU pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 29)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

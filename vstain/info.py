@@ -1,0 +1,36 @@
+"""What travels with a model's weights."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from vstain.options import Options
+
+
+class ModelSpec(Options):
+    """The five slots. An absent tokenizer is the identity; an absent style or head is skipped."""
+
+    source_tokenizer: dict[str, Any] | None = None
+    translator: dict[str, Any]
+    style: dict[str, Any] | None = None
+    head: dict[str, Any] | None = None
+    target_tokenizer: dict[str, Any] | None = None
+
+
+class ModelInfo(Options):
+    method: str = "custom"
+    marker: str | None = None
+    data: str | None = None
+    """The name of the training set."""
+    licence: str | None = None
+    """The terms of the training set, which the weights inherit."""
+    tile_size: Annotated[int, Field(ge=1, le=8192)] = 256
+    """The side of the training crops, at the network's scale."""
+    mpp: PositiveFloat | None = None
+    """Micrometres per pixel of the training tiles, before they were shrunk."""
+    downsample: Annotated[float, Field(ge=1, le=256)] = 1.0
+    """How far the training tiles were shrunk."""
+    steps: NonNegativeInt = 0
+    """Training steps, over all stages. With none, the weights are random."""
+    validation: dict[str, float] = Field(default_factory=dict)
+    """Figures on the validation pairs, and their number `n`."""

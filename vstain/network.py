@@ -1,0 +1,155 @@
+"""The five slots, wired together.
+
+H&E -> source tokenizer -> translator.encode -> translator.decode -> head -> target tokenizer -> IHC
+                                   \\-> style --------^
+"""
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vstain.contracts import Head, StyleQuantizer, Tokenizer, Translator
+from vstain.errors import VstainError
+from vstain.info import ModelSpec
+from vstain.registries import HEADS, STYLES, TOKENIZERS, TRANSLATORS
+from vstain.sampling import Sampling, greedy
+from vstain.tiling import round_up
+
+SLOTS = {
+    "source_tokenizer": TOKENIZERS,
+    "translator": TRANSLATORS,
+    "style": STYLES,
+    "head": HEADS,
+    "target_tokenizer": TOKENIZERS,
+}
+_SMALLEST = 32
+"""Smaller inputs are padded to this side, which reflection padding and tile statistics need."""
+_PIXELS_AT_ONCE = 512**2
+
+
+class Network(nn.Module):
+    """Builds the slots, passing sizes from one to the next, and maps (B, 3, H, W) to the same."""
+
+    source_tokenizer: Tokenizer | None
+    translator: Translator
+    style: StyleQuantizer | None
+    head: Head | None
+    target_tokenizer: Tokenizer | None
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        specs = {slot: SLOTS[slot].resolve(given) for slot, given in spec if given is not None}
+        self.spec = spec = ModelSpec(**specs)
+        source, target = (
+            given and TOKENIZERS.build(given)
+            for given in (spec.source_tokenizer, spec.target_tokenizer)
+        )
+        self.source_tokenizer, self.target_tokenizer = source or None, target or None
+        self._check_pairings()
+        self.translator = TRANSLATORS.build(
+            spec.translator,
+            in_channels=source.channels if source else 3,
+            out_channels=target.channels if target else 3,
+            style_dim=spec.style["dim"] if spec.style else 0,
+            to_image=not target,
+        )
+        *_, content = self.translator.taps.values()
+        self.style = STYLES.build(spec.style, content_channels=content) if spec.style else None
+        self.head = None
+        if spec.head and target:
+            self.head = HEADS.build(
+                spec.head,
+                channels=target.channels,
+                scales=target.scales,
+                vocabulary=target.vocabulary,
+            )
+        if target and target.scales[-1] % self.translator.multiple:
+            raise VstainError(
+                f"The translator {spec.translator['type']!r} needs a latent whose side is a "
+                f"multiple of {self.translator.multiple}, but target_tokenizer.scales ends with "
+                f"{target.scales[-1]}."
+            )
+        self.to(memory_format=torch.channels_last)
+
+    def _check_pairings(self) -> None:
+        if self.spec.head and not self.target_tokenizer:
+            raise VstainError(
+                f"The head {self.spec.head['type']!r} predicts tokens, so it needs a "
+                "model.target_tokenizer. Add one, or set model.head=None."
+            )
+        source, target = (
+            f"a {part.scales[-1]} px latent at stride {part.stride}" if part else "pixels"
+            for part in (self.source_tokenizer, self.target_tokenizer)
+        )
+        if source != target:
+            raise VstainError(
+                f"model.source_tokenizer gives {source} and model.target_tokenizer takes {target}, "
+                "but a translator keeps the size. Give both the same stride and last scale."
+            )
+
+    @property
+    def window(self) -> int | None:
+        """The one tile size that a tokenizer takes. A convolutional model takes any."""
+        tokenizer = self.target_tokenizer
+        return tokenizer.stride * tokenizer.scales[-1] if tokenizer else None
+
+    @property
+    def grid(self) -> int:
+        """Shifting the input by a multiple of this shifts the output and changes nothing else."""
+        return self.window - self.window // 8 if self.window else self.translator.multiple
+
+    @property
+    def halo(self) -> int:
+        return self.window // 2 if self.window else round_up(self.translator.halo, self.grid)
+
+    def forward(
+        self, batch: Tensor, style: Tensor | None = None, sampling: Sampling | None = None
+    ) -> Tensor:
+        """Stain images of any size. `style` (1, dim) replaces the predicted one."""
+        if batch.ndim != 4 or batch.shape[1] != 3 or not batch.is_floating_point():
+            raise VstainError(
+                f"Expected a float (B, 3, H, W) tensor, got {batch.dtype} {tuple(batch.shape)}."
+            )
+        height, width = batch.shape[2:]
+        least = self.window or round_up(_SMALLEST, self.grid)
+        below, right = (least + round_up(max(n - least, 0), self.grid) - n for n in (height, width))
+        if below or right:
+            mode = "reflect" if below < height and right < width else "replicate"
+            batch = F.pad(batch, [0, right, 0, below], mode)
+        if self.window and batch.shape[2:] != (self.window, self.window):
+            stained = self._in_windows(batch, self.window, style, sampling)
+        else:
+            stained = self._translate(batch, style, sampling)
+        return stained[..., :height, :width]
+
+    def _translate(self, x: Tensor, style: Tensor | None, sampling: Sampling | None) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        if self.source_tokenizer:
+            x = self.source_tokenizer(x).value
+        features = self.translator.encode(x)
+        if self.style and style is None:
+            style = self.style.predict(next(reversed(features.values())))
+        x = self.translator.decode(features, style)
+        if not self.target_tokenizer:
+            return x
+        if self.head:
+            choose = sampling.chooser() if sampling else greedy
+            x = self.head.generate(x, self.target_tokenizer, choose)
+        return self.target_tokenizer.decoder(x).clamp(-1, 1)
+
+    def _in_windows(
+        self, batch: Tensor, side: int, style: Tensor | None, sampling: Sampling | None
+    ) -> Tensor:
+        """Stain overlapping windows, and fade from each into the next."""
+        windows = batch.unfold(2, side, self.grid).unfold(3, side, self.grid)
+        windows = rearrange(windows, "b c y x h w -> (b y x) c h w")
+        groups = windows.split(max(1, _PIXELS_AT_ONCE // side**2))
+        stained = torch.cat([self._translate(group, style, sampling) for group in groups])
+        edge = torch.arange(side, device=batch.device) + 0.5
+        ramp = (torch.minimum(edge, side - edge) / max(side - self.grid, 1)).clamp_max(1)
+        weight = torch.outer(ramp, ramp).expand(len(stained), 1, -1, -1)
+        weighted = torch.cat([stained * weight, weight], dim=1)
+        columns = rearrange(weighted, "(b n) c h w -> b (c h w) n", b=len(batch))
+        summed = F.fold(columns, batch.shape[2:], side, stride=self.grid)
+        return summed[:, :3] / summed[:, 3:]

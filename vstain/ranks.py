@@ -1,0 +1,59 @@
+"""Several processes under torchrun. With one process, each function does the obvious thing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+T = TypeVar("T")
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Join the process group that torchrun describes, unless the caller already has."""
+    join = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if join:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        if join:
+            dist.destroy_process_group()
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum over ranks, without gradient."""
+    tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if count() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def concatenate(tensor: Tensor) -> Tensor:
+    """Every rank's equally shaped tensor, joined along the first axis, without gradient."""
+    parts = [tensor.detach().contiguous().clone() for _ in range(count())]
+    if count() > 1:
+        dist.all_gather(parts, tensor.detach().contiguous())
+    return torch.cat(parts)
+
+
+def collect(item: T) -> list[T]:
+    """Every rank's item. It also makes the ranks wait for each other."""
+    items: list[Any] = [item] * count()
+    if count() > 1:
+        dist.all_gather_object(items, item)
+    return items

@@ -1,0 +1,137 @@
+"""Finding, merging and checking recipes."""
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from vstain.catalogue import shipped
+from vstain.errors import VstainError, unknown
+from vstain.files import PathLike, read_json
+from vstain.options import Options
+from vstain.registries import plugins
+from vstain.schema import Recipe
+
+Layer = Mapping[str, Any]
+
+
+def named_recipes() -> dict[str, Path]:
+    """The shipped recipes, and each plugin's under its own name."""
+    folders = {"": shipped("recipes")}
+    for name, module in plugins().items():
+        folders[f"{name}/"] = Path(module.__file__ or "").parent / "recipes"
+    return {
+        prefix + path.relative_to(folder).with_suffix("").as_posix(): path
+        for prefix, folder in folders.items()
+        for path in sorted(folder.rglob("[!_.]*.py"))
+    }
+
+
+def summary(path: Path) -> str:
+    """The first line of a recipe's docstring."""
+    return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
+
+
+def load_recipe(
+    recipes: PathLike | Sequence[PathLike], options: Mapping[str, Any] | None = None
+) -> Recipe:
+    """Merge recipes, given by name or path, in order, and then `options` such as {"data.crop": 128}."""
+    names = [recipes] if isinstance(recipes, str) or not isinstance(recipes, Sequence) else recipes
+    seen: dict[Path, Layer] = {}
+    for name in names:
+        _gather(_find(str(name), Path()), seen, ())
+    layers = [*seen.values(), _nest(options or {})]
+    merged = merge(layers)
+    if "model" not in merged or not merged["model"]:
+        raise VstainError(
+            f"{' + '.join(map(str, names))} has no model. Put a method's recipe first, "
+            "as in `vstain train paint mixins/gapbridge`."
+        )
+    recipe = Recipe.check(merged, "The recipe")
+    _check_deletions(recipe, layers)
+    return recipe
+
+
+def merge(layers: Sequence[Layer]) -> dict[str, Any]:
+    """Later layers win. Dicts merge, but one with a new `type` replaces the old. None deletes."""
+    merged: dict[str, Any] = {}
+    for key, new in (item for layer in layers for item in layer.items()):
+        old = merged.get(key)
+        if new is None:
+            merged.pop(key, None)
+        elif not isinstance(new, Mapping):
+            merged[key] = new
+        elif isinstance(old, dict) and new.get("type", old.get("type")) == old.get("type"):
+            merged[key] = merge([old, new])
+        else:
+            merged[key] = merge([new])
+    return merged
+
+
+def _find(name: str, beside: Path) -> Path:
+    if name.endswith((".py", ".json")) and (beside / name).is_file():
+        return (beside / name).resolve()
+    known = named_recipes()
+    short = name.removeprefix("recipes/").removesuffix(".py")
+    if short not in known:
+        raise unknown("recipe", name, known)
+    return known[short].resolve()
+
+
+def _gather(path: Path, seen: dict[Path, Layer], chain: tuple[Path, ...]) -> None:
+    """Add a recipe after those it extends. One that is already there is not applied again."""
+    if path in chain:
+        raise VstainError(f"{path} extends itself, through {chain[-1]}. Remove one `extends`.")
+    if path in seen:
+        return
+    layer = _read(path)
+    parents = layer.pop("extends", [])
+    for parent in [parents] if isinstance(parents, str) else parents:
+        _gather(_find(parent, path.parent), seen, (*chain, path))
+    seen[path] = layer
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix == ".json":
+        return read_json(path)
+    try:
+        config = Config.fromfile(path, use_predefined_variables=False, lazy_import=False)
+    except Exception as error:
+        raise VstainError(f"The recipe {path} failed: {type(error).__name__}: {error}") from error
+    return {key: value for key, value in config.to_dict().items() if not key.startswith("_")}
+
+
+def _nest(options: Mapping[str, Any]) -> Layer:
+    nested: dict[str, Any] = {}
+    for dotted, value in options.items():
+        *parents, last = dotted.split(".")
+        place = nested
+        for parent in parents:
+            place = place.setdefault(parent, {})
+            if not isinstance(place, dict):
+                raise VstainError(f"The options set both {parent} and {dotted}. Drop one.")
+        place[last] = deepcopy(value)
+    return nested
+
+
+def flatten(layer: Layer, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every key at every depth, as a path, with its value."""
+    for key, value in layer.items():
+        yield (*above, key), value
+        if isinstance(value, Mapping):
+            yield from flatten(value, (*above, key))
+
+
+def _check_deletions(recipe: Recipe, layers: Sequence[Layer]) -> None:
+    """Deleting a key that no layer sets and the schema lacks is a typo, which must not pass."""
+    entries = [entry for layer in layers for entry in flatten(layer)]
+    ever_set = {path for path, value in entries if value is not None}
+    for path in (path for path, value in entries if value is None and path not in ever_set):
+        parent: Any = recipe
+        for key in path[:-1]:
+            parent = dict(parent or {}).get(key)
+        if parent is not None and not (isinstance(parent, Options) and path[-1] in dict(parent)):
+            raise unknown(f"key to delete from {'.'.join(path[:-1])}:", path[-1], dict(parent))

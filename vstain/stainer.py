@@ -1,0 +1,148 @@
+"""The one inference class."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vstain import hub, tiling
+from vstain.components.statistics import fixed_statistics
+from vstain.errors import VstainError
+from vstain.files import PathLike
+from vstain.hardware import Precision, autocast, keep_freed_memory
+from vstain.images import ImageLike, Pixels, read_brightfield, resize
+from vstain.info import ModelInfo, ModelSpec
+from vstain.network import Network
+from vstain.sampling import Sampling
+
+_MOST_PIXELS = 2**28
+
+
+def to_tensor(pixels: Pixels | Tensor, device: torch.device) -> Tensor:
+    """uint8 (B, H, W, 3) to float (B, 3, H, W) in [-1, 1], channels-last."""
+    if isinstance(pixels, np.ndarray):
+        pixels = torch.from_numpy(np.require(pixels, requirements="CW"))
+    return pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+
+
+def to_pixels(batch: Tensor) -> Pixels:
+    """The inverse of `to_tensor`."""
+    levels = batch.detach().float().add(1).mul_(127.5).round_().clamp_(0, 255).byte()
+    return levels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+class Stainer(Network):
+    """A virtual stainer: a plain `nn.Module`, with `stain` for images and ways to store it."""
+
+    precision: Precision = "auto"
+    """The arithmetic of `stain`. Calling the module itself follows the caller's autocast."""
+
+    def __init__(self, spec: ModelSpec, info: ModelInfo | None = None) -> None:
+        super().__init__(spec)
+        self.info = info or ModelInfo()
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def stain(
+        self,
+        image: ImageLike,
+        mpp: float | None = None,
+        reference: ImageLike | None = None,
+        sampling: Sampling | None = None,
+    ) -> Pixels:
+        """A uint8 (H, W, 3) array, PIL image or path to the virtual IHC, as uint8 of that size.
+
+        The image is resampled from `mpp` micrometres per pixel to the model's scale and back.
+        Without `mpp` it is taken to be at the scale of the training tiles. `reference` is a real
+        IHC image, at that scale, whose style to use. `sampling` draws a head's tokens at random.
+        """
+        pixels = read_brightfield(image)
+        small = _shrink(pixels, self.shrink_factor(mpp))
+        return resize(self.stain_at_scale(small, reference, sampling), *pixels.shape[:2])
+
+    def shrink_factor(self, mpp: float | None) -> float:
+        """How many pixels of an image at `mpp` make one of the network's."""
+        if mpp is not None and not (math.isfinite(mpp) and mpp > 0):
+            raise VstainError(f"mpp is micrometres per pixel and must be above 0, not {mpp}.")
+        if mpp is None or self.info.mpp is None:
+            return self.info.downsample
+        return self.info.downsample * self.info.mpp / mpp
+
+    def stain_at_scale(
+        self, pixels: Pixels, reference: ImageLike | None = None, sampling: Sampling | None = None
+    ) -> Pixels:
+        """`stain` for pixels that are already at the network's scale."""
+        height, width = pixels.shape[:2]
+        whole = max(height, width) <= self.window if self.window else height * width <= 1100**2
+        if whole:
+            return self._paint(pixels[None], self._style(reference, sampling), sampling)[0]
+        samples = tiling.sample_tiles(pixels, self.info.tile_size)
+        return tiling.stain_in_blocks(self.brush(samples, reference, sampling), pixels)
+
+    def brush(
+        self,
+        samples: Sequence[Pixels],
+        reference: ImageLike | None = None,
+        sampling: Sampling | None = None,
+    ) -> tiling.Brush:
+        """A stainer of regions, with every tile statistic fixed at its value over `samples`.
+
+        The samples are tiles of `info.tile_size` from the image to stain, at the network's scale.
+        """
+        style = self._style(reference, sampling)
+        fixed = fixed_statistics(self, lambda copy: copy._paint(np.stack(samples), style, None))
+        return tiling.Brush(
+            lambda region: fixed._paint(region[None], style, sampling)[0], self.halo, self.grid
+        )
+
+    @torch.inference_mode()
+    def _paint(self, pixels: Pixels, style: Tensor | None, sampling: Sampling | None) -> Pixels:
+        keep_freed_memory()
+        with autocast(self.device, self.precision):
+            stained = self(to_tensor(pixels, self.device), style, sampling)
+        if not stained.sum().isfinite():
+            raise VstainError("The model gave NaN. Its weights are damaged: train it again.")
+        return to_pixels(stained)
+
+    @torch.inference_mode()
+    def _style(self, reference: ImageLike | None, sampling: Sampling | None) -> Tensor | None:
+        """Check that the model can stain as asked, and give the reference's style."""
+        if not self.info.steps:
+            warnings.warn("This model is untrained, so its stain is meaningless.", stacklevel=4)
+        if self.training:
+            self.eval()
+        if sampling and not self.head:
+            raise VstainError("This model has no head, so there is nothing to sample.")
+        if reference is None:
+            return None
+        if not self.style:
+            raise VstainError("This model has no style slot, so it cannot follow a reference.")
+        pixels = _shrink(read_brightfield(reference), self.info.downsample)
+        tiles = np.stack(tiling.sample_tiles(pixels, self.info.tile_size))
+        with autocast(self.device, self.precision):
+            return self.style.describe(to_tensor(tiles, self.device)).mean(0, keepdim=True)
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Write `config.json`, `model.safetensors` and a model card."""
+        hub.save(Path(folder), self.spec, self.info, self.state_dict())
+
+    def push_to_hub(self, repo_id: str, private: bool = True, token: str | None = None) -> str:
+        """Upload to the Hugging Face Hub and give the repo's address."""
+        return hub.push(repo_id, self.save_pretrained, private, token)
+
+
+def _shrink(pixels: Pixels, factor: float) -> Pixels:
+    height, width = (max(1, round(side / factor)) for side in pixels.shape[:2])
+    if height * width > _MOST_PIXELS:
+        raise VstainError(
+            f"At the model's scale the image would be {width} x {height} px, past the limit of "
+            "268 megapixels. Check mpp, or stain it as a slide."
+        )
+    return resize(pixels, height, width)

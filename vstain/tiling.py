@@ -1,0 +1,71 @@
+"""Staining an image of any size in blocks that join without seams."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from vstain.images import Pixels
+
+BLOCK = 1024
+"""The side of a block with its halo, roughly. It bounds memory."""
+SAMPLE_PIXELS = 1024**2
+"""How much of a large image its statistics are measured on."""
+
+
+@dataclass(frozen=True)
+class Brush:
+    """Stains regions at the network's scale, each pixel the same whichever region it is in.
+
+    A region is a core, whose origin and size are multiples of `grid`, with `halo` more pixels on
+    every side. The result has the region's size, and only its core is to be kept.
+    """
+
+    paint: Callable[[Pixels], Pixels]
+    halo: int
+    grid: int
+
+    def __call__(self, region: Pixels) -> Pixels:
+        return self.paint(region)
+
+    @property
+    def core(self) -> int:
+        """The side of a block without its halo."""
+        return round_up(max(BLOCK - 2 * self.halo, 4 * self.halo), self.grid)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def blocks(height: int, width: int, side: int) -> Iterator[tuple[int, int, int, int]]:
+    """(top, left, height, width) of the blocks that cover an image, row by row."""
+    for top in range(0, height, side):
+        for left in range(0, width, side):
+            yield top, left, min(side, height - top), min(side, width - left)
+
+
+def region(image: Pixels, top: int, left: int, height: int, width: int) -> Pixels:
+    """A part of the image, which is mirrored where the part reaches beyond it."""
+    rows, columns = (
+        np.abs((np.arange(start, start + size) + side - 1) % max(2 * side - 2, 1) - side + 1)
+        for start, size, side in ((top, height, image.shape[0]), (left, width, image.shape[1]))
+    )
+    return image.take(rows, axis=0).take(columns, axis=1)
+
+
+def sample_tiles(image: Pixels, side: int) -> list[Pixels]:
+    """Tiles spread evenly over the image, up to about `SAMPLE_PIXELS` in all."""
+    places = list(blocks(*image.shape[:2], side))
+    most = max(4, SAMPLE_PIXELS // side**2)
+    chosen = np.random.default_rng(0).permutation(len(places))[:most]
+    return [region(image, *places[index][:2], side, side) for index in chosen]
+
+
+def stain_in_blocks(brush: Brush, image: Pixels) -> Pixels:
+    stained, halo = np.empty_like(image), brush.halo
+    for top, left, height, width in blocks(*image.shape[:2], brush.core):
+        padded = (round_up(size, brush.grid) + 2 * halo for size in (height, width))
+        block = brush(region(image, top - halo, left - halo, *padded))
+        stained[top : top + height, left : left + width] = block[halo:, halo:][:height, :width]
+    return stained
