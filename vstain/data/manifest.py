@@ -1,0 +1,85 @@
+"""Pairs listed in a CSV file, by a user or by `vstain pairs`."""
+
+from pathlib import Path
+
+from pydantic import PositiveFloat
+
+from vstain.data.pairs import Dataset, Pair, PairSet, Split
+from vstain.errors import VstainError, unknown
+from vstain.files import check_format, read_json
+from vstain.options import Options
+from vstain.registries import DATASETS
+from vstain.tables import Row, read_table
+
+FORMAT_VERSION = 1
+MANIFEST, FACTS = "manifest.csv", "pairs.json"
+
+_ALIASES = {"h&e": "he", "he_path": "he", "ihc_path": "ihc", "grade": "label"} | dict.fromkeys(
+    ("patient_id", "patientid", "case", "case_id"), "patient"
+)
+_SPLITS: dict[str, Split | None] = {
+    "": None,
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+class _Facts(Options):
+    name: str | None = None
+    marker: str | None = None
+    licence: str | None = None
+    mpp: PositiveFloat | None = None
+
+
+@DATASETS.register("manifest")
+class Manifest(Dataset):
+    """A CSV with the columns he and ihc, and optionally patient, split, label, mask and name."""
+
+    layout = f"a .csv file, or a folder with {MANIFEST}, whose columns he and ihc hold paths"
+
+    def matches(self, root: Path) -> bool:
+        return root.is_file() or (root / MANIFEST).is_file()
+
+    def read(self, root: Path) -> PairSet:
+        table = root if root.is_file() else root / MANIFEST
+        pairs: dict[str, Pair] = {}
+        for row in read_table(table, ("he", "ihc"), _ALIASES):
+            pair = _pair(row, table.parent)
+            if pairs.setdefault(pair.name, pair) is not pair:
+                raise VstainError(f"{row.where} lists {pair.name} again. Remove one of the rows.")
+        if not pairs:
+            raise VstainError(f"{table} lists no pairs.")
+        facts = _Facts()
+        if (path := table.with_name(FACTS)).is_file():
+            stored = read_json(path)
+            check_format(stored, FORMAT_VERSION, path)
+            facts = _Facts.check({key: stored.get(key) for key in _Facts.model_fields}, str(path))
+        return PairSet(list(pairs.values()), **dict(facts))
+
+
+def _pair(row: Row, folder: Path) -> Pair:
+    cells = row.cells
+
+    def file(column: str) -> Path:
+        path = folder / cells[column].replace("\\", "/")
+        if not path.is_file():
+            raise VstainError(f"{row.where}: the {column} file {cells[column]!r} does not exist.")
+        return path
+
+    split = cells.get("split", "").lower()
+    if split not in _SPLITS:
+        raise unknown(f"split in {row.where}:", split, ("train", "val", "test"))
+    return Pair(
+        name=cells.get("name") or cells["he"].replace("\\", "/").rpartition(".")[0],
+        he=file("he"),
+        ihc=file("ihc"),
+        mask=file("mask") if cells.get("mask") else None,
+        patient=cells.get("patient") or None,
+        label=cells.get("label") or None,
+        split=_SPLITS[split],
+    )

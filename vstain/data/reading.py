@@ -1,0 +1,67 @@
+"""From a data root to its pairs."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from vstain.data.pairs import Dataset, Pair, PairSet
+from vstain.errors import VstainError
+from vstain.files import PathLike
+from vstain.registries import DATASETS, Spec
+
+_GENERAL = ("ab", "folders")
+"""Layouts that the named sets also match, and which are therefore tried last."""
+
+
+def read_pairs(
+    root: PathLike | None,
+    dataset: Spec | None = None,
+    marker: str | None = None,
+    patient_pattern: str | None = None,
+) -> PairSet:
+    """The pairs under `root`, in the layout that `dataset` names or else the one that it has.
+
+    `marker` picks from a set that has several. `patient_pattern` is a regular expression whose
+    first group, or whole match, is the patient in each H&E file's name.
+    """
+    folder = Path(root).expanduser() if root else None
+    keys = sorted(DATASETS.classes(), key=lambda key: (key != "manifest", key in _GENERAL))
+    specs = [dataset] if dataset else [{"type": key} for key in keys]
+    readers: list[Dataset] = [DATASETS.build(spec, marker=marker) for spec in specs]
+    # What `vstain pairs` makes of a named set stands in for that set.
+    made = DATASETS.build({"type": "manifest"})
+    candidates = [*readers, made] if folder and (folder / "pairs.json").is_file() else readers
+    reader = next((r for r in candidates if folder and r.matches(folder)), None)
+    if folder is None or reader is None:
+        raise _missing(folder, readers)
+    found = reader.read(folder)
+    if marker and found.marker and marker.lower() != found.marker.lower():
+        raise VstainError(f"{folder} holds {found.marker}, but data.marker asks for {marker}.")
+    if patient_pattern:
+        found = replace(found, pairs=[_with_patient(p, patient_pattern) for p in found.pairs])
+    return replace(found, marker=marker or found.marker)
+
+
+def _with_patient(pair: Pair, pattern: str) -> Pair:
+    try:
+        match = re.search(pattern, pair.he.stem)
+    except re.error as error:
+        raise VstainError(f"The patient pattern {pattern!r} is not valid: {error}.") from error
+    if not match:
+        raise VstainError(f"The patient pattern {pattern!r} does not match {pair.he}.")
+    return replace(pair, patient=match[1 if match.re.groups else 0])
+
+
+def _missing(folder: Path | None, readers: list[Dataset]) -> VstainError:
+    if folder is None:
+        cause = "No data was given: pass --data-root."
+    elif folder.exists():
+        cause = f"{folder} does not have the layout expected of --data-root."
+    else:
+        cause = f"The data root {folder} does not exist."
+    layouts = [
+        f"  {type(reader).__name__}: {reader.layout}"
+        + (f"\n    Get it from {reader.source}" if reader.source else "")
+        for reader in readers
+    ]
+    return VstainError("\n".join([f"{cause} Expected:", *layouts]))

@@ -1,0 +1,68 @@
+"""Pairs as pixels at the network's scale: checked before training starts, and kept in memory."""
+
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from vstain.console import progress_bar
+from vstain.data.pairs import Pair
+from vstain.errors import VstainError, some
+from vstain.images import Pixels, open_image, read_brightfield, resize
+
+
+def read_tile(pair: Pair, downsample: float = 1) -> Pixels:
+    """(H, W, 7): the H&E, the IHC, and a mask that is 1 where they may be compared."""
+    he, ihc = read_brightfield(pair.he), read_brightfield(pair.ihc)
+    mask = open_image(pair.mask).convert("L") if pair.mask else None
+    for path, shape in ((pair.ihc, ihc.shape[1::-1]), (pair.mask, mask and mask.size)):
+        if shape and shape != he.shape[1::-1]:
+            raise VstainError(
+                f"{pair.he} is {he.shape[1]} x {he.shape[0]} px but {path} is "
+                f"{shape[0]} x {shape[1]}. A pair must have one size."
+            )
+    height, width = (max(1, round(side / downsample)) for side in he.shape[:2])
+    valid = np.ones((height, width), dtype=np.uint8)
+    if mask:
+        binary = mask.point(lambda level: 255 * (level > 0))
+        valid &= np.asarray(binary.resize((width, height), Image.Resampling.BOX)) == 255
+    return np.dstack([resize(he, height, width), resize(ihc, height, width), valid])
+
+
+def usual_side(pairs: Sequence[Pair]) -> int:
+    """The median short side of the tiles, from up to 15 spread over the set."""
+    sample = pairs[:: -(-len(pairs) // 15)]
+    return statistics.median_low(min(open_image(pair.he).size) for pair in sample)
+
+
+class Tiles:
+    """Decodes every pair once, so that all faults are named at once, and keeps those that fit."""
+
+    def __init__(self, pairs: Sequence[Pair], downsample: float, cache_bytes: float) -> None:
+        self.pairs, self.downsample = pairs, downsample
+        self._kept: dict[int, Pixels] = {}
+        self._room = cache_bytes
+        with ThreadPoolExecutor(8) as pool, progress_bar() as bar:
+            checks = pool.map(self._check, range(len(pairs)))
+            faults = [f for f in bar.track(checks, len(pairs), description="Checking pairs") if f]
+        if faults:
+            raise VstainError(some(faults, 10, "\n"))
+
+    def _check(self, index: int) -> str | None:
+        try:
+            tile = self[index]
+        except VstainError as error:
+            return str(error)
+        if tile.nbytes <= self._room:
+            self._room -= tile.nbytes
+            self._kept[index] = tile
+        return None
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> Pixels:
+        kept = self._kept.get(index)
+        return read_tile(self.pairs[index], self.downsample) if kept is None else kept
