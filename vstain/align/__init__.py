@@ -1,0 +1,1 @@
+"""Registration of serial sections in different stains, from tiles to whole slides."""

@@ -1,0 +1,60 @@
+"""What two stains of one tissue have in common: where it is denser than its surroundings."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_NOISE = 0.004
+"""Density differences this small are the scanner's, and are not amplified."""
+
+
+def density(images: Tensor) -> Tensor:
+    """(B, 3, H, W) in [-1, 1] -> (B, 2, H, W): the optical density of red and of green.
+
+    Haematoxylin and DAB absorb red and eosin does not, so red shows nuclei in either stain.
+    Green shows all tissue. Pure black is what a scanner or an editor fills with, and counts as glass.
+    """
+    light = (images.float() + 1) / 2
+    light = torch.where(light.amax(dim=1, keepdim=True) < 0.02, 1.0, light[:, :2])
+    return -torch.log(0.1 + 0.9 * light)
+
+
+def shrink(images: Tensor, size: tuple[int, int]) -> Tensor:
+    return (
+        images
+        if images.shape[2:] == size
+        else F.interpolate(images, size, mode="bilinear", antialias=True)
+    )
+
+
+def bell(first: Tensor, second: Tensor, sigma: float) -> Tensor:
+    """Gaussian weights, peaking at 1, between two lists of positions."""
+    exponent = ((first[:, None] - second) / sigma).square() / 2
+    # Weights too small to matter would be denormal numbers, which are very slow.
+    return torch.exp(-exponent.clamp(max=16)) * (exponent < 16)
+
+
+def blur(images: Tensor, sigma: float) -> Tensor:
+    reach, channels = round(2.5 * sigma), images.shape[1]
+    taps = torch.arange(-reach, reach + 1.0, device=images.device)
+    kernel = bell(taps.new_zeros(1), taps, sigma)
+    kernel = (kernel / kernel.sum()).expand(channels, 1, 1, -1)
+    images = F.conv2d(F.pad(images, [reach] * 4, "replicate"), kernel, groups=channels)
+    return F.conv2d(images, kernel.mT, groups=channels)
+
+
+def structure(densities: Tensor) -> Tensor:
+    """Band-passed density over its local contrast: about ±1 in tissue of any stain, 0 in glass.
+
+    The mean product of two such maps is their local normalised cross-correlation.
+    """
+    band = blur(densities, 0.7) - blur(densities, 3.0)
+    energy = blur(band.square(), 4.0)
+    floor = 0.1 * energy.sqrt().mean(dim=(2, 3), keepdim=True).square() + _NOISE**2
+    return band * torch.rsqrt(energy + floor)
+
+
+def correlation(first: Tensor, second: Tensor) -> Tensor:
+    """(B,): the correlation of two batches of structure maps, and 0 where either is blank."""
+    energies = first.square().mean(dim=(1, 2, 3)) * second.square().mean(dim=(1, 2, 3))
+    return (first * second).mean(dim=(1, 2, 3)) * torch.rsqrt(energies + 1e-6)
