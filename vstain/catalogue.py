@@ -1,4 +1,4 @@
-"""The data that ships with the package: `registry/`, which describes each method, and `recipes/`."""
+"""The data in the package: `registry/`, which describes each method, and `recipes/`."""
 
 import tomllib
 from functools import cache

@@ -83,7 +83,7 @@ class Translator(nn.Module, ABC):
 
 
 class StyleQuantizer(nn.Module, ABC):
-    """Gives the translator a (B, dim) style. It has the option `dim`. Derived: `content_channels`."""
+    """Gives the translator a (B, dim) style; `dim` is an option. Derived: `content_channels`."""
 
     @abstractmethod
     def predict(self, content: Tensor) -> Tensor:

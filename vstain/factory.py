@@ -57,7 +57,7 @@ def from_pretrained(
     token: str | None = None,
     **slots: Any,
 ) -> Stainer:
-    """The model in a folder, a run's folder or a Hub repo, on the best device unless one is given."""
+    """The model in a folder, a run's folder or a Hub repo, by default on the best device."""
     spec, info, weights = hub.load(hub.locate(source, revision, token))
     spec = ModelSpec.check(merge([spec.model_dump(exclude_none=True), slots]), "The model")
     with torch.random.fork_rng(devices=[]):

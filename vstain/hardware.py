@@ -14,7 +14,7 @@ Precision = Literal["auto", "bf16", "fp32"]
 
 
 def choose_device(wanted: str | torch.device | None = None) -> torch.device:
-    """The given device, or else CUDA, MPS or the CPU. Under torchrun each rank takes its own GPU."""
+    """The given device, or else CUDA, MPS or the CPU. Each torchrun rank takes its own GPU."""
     available = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available(),

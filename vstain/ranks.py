@@ -1,13 +1,15 @@
 """Several processes under torchrun. With one process, each function does the obvious thing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
+
+from vstain.errors import VstainError
 
 T = TypeVar("T")
 
@@ -57,3 +59,19 @@ def collect(item: T) -> list[T]:
     if count() > 1:
         dist.all_gather_object(items, item)
     return items
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
+    if count() == 1:
+        return work()
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome = [work()]
+        except (VstainError, OSError) as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]

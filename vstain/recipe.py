@@ -1,6 +1,7 @@
 """Finding, merging and checking recipes."""
 
 import ast
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -35,19 +36,23 @@ def summary(path: Path) -> str:
     return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
 
 
+def listed(recipes: PathLike | Sequence[PathLike]) -> list[str]:
+    return [str(recipes)] if isinstance(recipes, str | os.PathLike) else list(map(str, recipes))
+
+
 def load_recipe(
     recipes: PathLike | Sequence[PathLike], options: Mapping[str, Any] | None = None
 ) -> Recipe:
-    """Merge recipes, given by name or path, in order, and then `options` such as {"data.crop": 128}."""
-    names = [recipes] if isinstance(recipes, str) or not isinstance(recipes, Sequence) else recipes
+    """Merge recipes, by name or path, in order, and then `options` like {"data.crop": 128}."""
+    names = listed(recipes)
     seen: dict[Path, Layer] = {}
     for name in names:
-        _gather(_find(str(name), Path()), seen, ())
+        _gather(_find(name, Path()), seen, ())
     layers = [*seen.values(), _nest(options or {})]
     merged = merge(layers)
     if "model" not in merged or not merged["model"]:
         raise VstainError(
-            f"{' + '.join(map(str, names))} has no model. Put a method's recipe first, "
+            f"{' + '.join(names)} has no model. Put a method's recipe first, "
             "as in `vstain train paint mixins/gapbridge`."
         )
     recipe = Recipe.check(merged, "The recipe")

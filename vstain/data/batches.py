@@ -5,7 +5,7 @@ of ranks see the same samples as one.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -60,7 +60,9 @@ class Stream:
         crops, keys = zip(*map(self.sample, numbers), strict=True)
         return Batch(np.stack(crops), list(keys) if all(keys) else None)
 
-    def batches(self, numbers: Iterable[Sequence[int]], threads: int) -> Iterator[Batch]:
+    def batches(
+        self, numbers: Iterable[Sequence[int]], threads: int
+    ) -> Generator[Batch, None, None]:
         """The batches in order, loaded ahead by threads."""
         with ThreadPoolExecutor(threads) as pool:
             ahead: deque[Future[Batch]] = deque()

@@ -144,7 +144,7 @@ class HIT(Dataset):
 
 @DATASETS.register("ihc4bc")
 class IHC4BC(Dataset):
-    """IHC4BC (Akbarnejad et al. 2023): ER, PR, Ki67 or HER2, with patients and no official split."""
+    """IHC4BC (Akbarnejad et al. 2023): ER, PR, Ki67 or HER2, with patient ids and no split."""
 
     layout = "Images/{HandE,IHC}/<marker>/Patient_*/Subregion_*/xxx_case_region_row_column.jpg"
     source = "https://ihc4bc.github.io/"

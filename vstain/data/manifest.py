@@ -14,9 +14,7 @@ from vstain.tables import Row, read_table
 FORMAT_VERSION = 1
 MANIFEST, FACTS = "manifest.csv", "pairs.json"
 
-_ALIASES = {"h&e": "he", "he_path": "he", "ihc_path": "ihc", "grade": "label"} | dict.fromkeys(
-    ("patient_id", "patientid", "case", "case_id"), "patient"
-)
+_ALIASES = {"h&e": "he", "he_path": "he", "ihc_path": "ihc", "patient_id": "patient"}
 _SPLITS: dict[str, Split | None] = {
     "": None,
     "train": "train",

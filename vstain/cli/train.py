@@ -1,0 +1,82 @@
+"""`vstain train` and `vstain demo`."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from vstain.cli.app import app
+from vstain.errors import VstainError
+
+
+@app.command()
+def train(
+    recipes: Annotated[
+        list[str], Argument(metavar="RECIPE...", help="Names or paths. Several merge in order.")
+    ],
+    data_root: Annotated[Path | None, Option(help="The data's folder, or a manifest.")] = None,
+    work_dir: Annotated[Path | None, Option(help="[default: runs/RECIPE]")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    seed: Annotated[int | None, Option(help="[default: the recipe's]")] = None,
+    max_steps: Annotated[int | None, Option(help="Stop each stage after this many steps.")] = None,
+    max_minutes: Annotated[
+        float | None, Option(help="Fit all stages, and their schedules, into this time.")
+    ] = None,
+    cfg_options: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE ...", help="Change recipe keys, as in data.crop=128."),
+    ] = None,
+) -> None:
+    """Train a model from a recipe."""
+    started = time.monotonic()
+    # An option takes one value, so the settings after the first arrive among the recipes.
+    settings = [word for word in recipes if cfg_options and "=" in word and not Path(word).exists()]
+    options = parse_options([*(cfg_options or []), *settings])
+
+    from vstain.console import say
+    from vstain.training import run
+    from vstain.training.pace import Interrupted
+
+    try:
+        run.train(
+            [word for word in recipes if word not in settings],
+            data_root,
+            work_dir,
+            resume=resume,
+            seed=seed,
+            max_steps=max_steps,
+            max_minutes=max_minutes,
+            options=options,
+            started=started,
+        )
+    except Interrupted as stop:
+        say(str(stop))
+        raise Exit(130) from None
+
+
+def parse_options(settings: list[str]) -> dict[str, Any]:
+    """Numbers, true, false, None, [lists] and text, as mmengine reads them."""
+    from mmengine.config import DictAction
+
+    options = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals or not key:
+            raise VstainError(f"--cfg-options takes KEY=VALUE, not {setting!r}.")
+        try:
+            options[key] = DictAction._parse_iterable(text)
+        except AssertionError as error:
+            raise VstainError(f"--cfg-options {setting}: {error}.") from error
+    return options
+
+
+@app.command()
+def demo(
+    work_dir: Annotated[Path, Option(help="A new or empty folder.")] = Path("runs/demo"),
+    minutes: Annotated[float, Option(help="How long to train.")] = 2.5,
+) -> None:
+    """Draw synthetic tissue, train a small PRINTER on it, and stain unseen tiles."""
+    from vstain.demo import run_demo
+
+    run_demo(work_dir, minutes)

@@ -1,0 +1,142 @@
+"""A run's folder: its recipe, its checkpoints and its model."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from vstain.contracts import RegistrationNet
+from vstain.data.splits import Splits
+from vstain.errors import VstainError
+from vstain.files import atomic, check_format, read_json, write_json
+from vstain.recipe import flatten
+from vstain.schema import Recipe
+from vstain.training.inputs import split_pairs
+from vstain.training.parts import Parts
+
+FORMAT_VERSION = 1
+Checkpoint = dict[str, Any]
+
+_MAY_CHANGE = {
+    *("device", "precision", "log_every", "checkpoint_minutes", "validation"),
+    *("max_steps", "max_minutes", "epochs", "steps", "time_share", "root", "cache_gb"),
+}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def pairs(self) -> Path:
+        """Where the pairs go when the recipe asks for them to be registered."""
+        return self.path / "pairs"
+
+    def recipe(self) -> Recipe:
+        file = self.path / "recipe.json"
+        if not file.is_file():
+            raise VstainError(f"{self.path} is not a run's folder: it has no recipe.json.")
+        return Recipe.check(read_json(file), str(file))
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        write_json(self.path / "recipe.json", recipe.model_dump(mode="json", exclude_none=True))
+
+    def splits(self, root: str | None = None) -> Splits:
+        """The run's training, validation and test pairs. `root` is where the data has moved to."""
+        data = self.recipe().data
+        return split_pairs(data.model_copy(update={"root": root or data.root}), self.pairs)[1]
+
+    def registration(self) -> RegistrationNet | None:
+        """The trained registration net, if the recipe has one."""
+        parts = Parts(self.recipe())
+        if parts.registration:
+            parts.load_part("registration", self.final_checkpoint()["weights"], str(self.path))
+        return parts.eval().registration
+
+    def admit(self, recipe: Recipe, resume: bool) -> Recipe:
+        """Refuse to mix two runs. A resumed run keeps the limits that it is not given anew."""
+        if self.path.exists() and not self.path.is_dir():
+            raise VstainError(f"The work folder {self.path} is a file. Choose another --work-dir.")
+        if not any(self.path.glob("[!.]*")):
+            return recipe
+        if not (self.path / "recipe.json").is_file():
+            raise VstainError(f"{self.path} is not empty. Choose a new or empty --work-dir.")
+        if not resume:
+            raise VstainError(
+                f"{self.path} holds another run. Pass --resume to go on with it, "
+                "or choose another --work-dir."
+            )
+        stored = self.recipe()
+        old, new = (dict(flatten(r.model_dump(mode="json"))) for r in (stored, recipe))
+        for key in sorted(old.keys() | new.keys()):
+            was, now = old.get(key), new.get(key)
+            nested = isinstance(was, dict) and isinstance(now, dict)
+            if was != now and not nested and _MAY_CHANGE.isdisjoint({key[0], *key[1:3][-1:]}):
+                raise VstainError(
+                    f"The run in {self.path} has {'.'.join(key)}={was}, not {now}. Resume it with "
+                    "its own recipe and options, or choose another --work-dir."
+                )
+        limits = {
+            key: dict(recipe)[key] or dict(stored)[key] for key in ("max_steps", "max_minutes")
+        }
+        return recipe.model_copy(update=limits)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise VstainError(
+                f"Another run is using {self.path}. Stop it, or choose another --work-dir."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _checkpoint(self, stage: str) -> Path:
+        return self.path / "checkpoints" / f"{stage}.pt"
+
+    def save(self, stage: str, checkpoint: Checkpoint) -> None:
+        with atomic(self._checkpoint(stage)) as partial, partial.open("wb") as file:
+            torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+
+    def load(self, stage: str) -> Checkpoint | None:
+        file = self._checkpoint(stage)
+        if not file.is_file():
+            return None
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except (RuntimeError, EOFError, OSError, ValueError, pickle.UnpicklingError) as error:
+            raise VstainError(
+                f"{file} is damaged ({type(error).__name__}). Restore a copy, "
+                "or delete it to train that stage again."
+            ) from error
+        check_format(checkpoint if isinstance(checkpoint, dict) else {}, FORMAT_VERSION, file)
+        return checkpoint
+
+    def final_checkpoint(self) -> Checkpoint:
+        found = (self.load(stage) for stage in reversed(self.recipe().stages))
+        checkpoint = next(filter(None, found), None)
+        if not checkpoint or not checkpoint["finished"] or not self.model.is_dir():
+            raise VstainError(f"The run in {self.path} has not finished. Resume it first.")
+        return checkpoint
+
+    def set_aside(self, stage: str) -> Path | None:
+        """Move a checkpoint that rests on an earlier stage which is about to change."""
+        file = self._checkpoint(stage)
+        if not file.is_file():
+            return None
+        number = len(list(file.parent.glob(f"{stage}.superseded-*"))) + 1
+        return file.rename(file.with_suffix(f".superseded-{number}.pt"))

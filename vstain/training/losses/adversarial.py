@@ -1,0 +1,65 @@
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vstain.registries import DISCRIMINATORS, LOSSES
+from vstain.training.losses.base import PairwiseLoss
+from vstain.training.step import Step, View, ViewName
+from vstain.warps import warp
+
+
+@LOSSES.register("adversarial")
+class Adversarial(PairwiseLoss):
+    """A GAN loss that owns its discriminator (PRINTER eq. 8; PAINT eq. 4 and 11).
+
+    On the view `output` the critic sees the warped image, so misalignment cannot give a fake away.
+    """
+
+    critic: nn.Module
+
+    def __init__(
+        self,
+        discriminator: dict[str, Any],
+        view: ViewName = "output",
+        objective: Literal["least_squares", "logistic", "hinge"] = "least_squares",
+    ) -> None:
+        super().__init__(view)
+        self.critic = DISCRIMINATORS.build(discriminator, in_channels=3)
+        self.objective = objective
+
+    def compare(self, view: View) -> Tensor:
+        if self.objective == "hinge":
+            return -torch.stack([logits.mean() for logits in self._judge(view.prediction)]).mean()
+        return self._error(view.prediction, real=True)
+
+    def critic_loss(self, step: Step) -> Tensor:
+        view = step.view(self.view)
+        real = view.target
+        if view.field is not None and view.mask is not None:
+            # Resampling smooths the fake. The real image is shifted by a like fraction of a pixel,
+            # or the critic would learn that blur instead of the stain.
+            height, width = real.shape[2:]
+            shift = view.field.detach()[:, :, height // 2, width // 2, None, None]
+            real = warp(step.target, (shift - shift.round()).expand_as(view.field)) * view.mask
+        return (
+            self._error(real, real=True) + self._error(view.prediction.detach(), real=False)
+        ) / 2
+
+    def _judge(self, image: Tensor) -> list[Tensor]:
+        maps = self.critic(image.contiguous(memory_format=torch.channels_last))
+        return [logits.float() for logits in maps]
+
+    def _error(self, image: Tensor, real: bool) -> Tensor:
+        errors = []
+        for logits in self._judge(image):
+            wrong_way = -logits if real else logits
+            match self.objective:
+                case "least_squares":
+                    errors.append((logits - float(real)).square().mean())
+                case "logistic":
+                    errors.append(F.softplus(wrong_way).mean())
+                case "hinge":
+                    errors.append(F.relu(1 + wrong_way).mean())
+        return torch.stack(errors).mean()
