@@ -1,16 +1,18 @@
 """Staining an image of any size in blocks that join without seams."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from vstain.images import Pixels
 
 BLOCK = 1024
-"""The side of a block with its halo, roughly. It bounds memory."""
+"""The usual side of a block without its halo. It bounds memory."""
 SAMPLE_PIXELS = 1024**2
 """How much of a large image its statistics are measured on."""
+_NEGLIGIBLE = 0.5
+"""A mean error in grey levels that is no more than the rounding to 8 bits can make."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,28 @@ class Brush:
     @property
     def core(self) -> int:
         """The side of a block without its halo."""
-        return round_up(max(BLOCK - 2 * self.halo, 4 * self.halo), self.grid)
+        return round_up(max(BLOCK, 4 * self.halo, 8 * self.grid), self.grid)
+
+    def trimmed(self, samples: Sequence[Pixels]) -> "Brush":
+        """The same brush with only as much halo as is seen to matter on `samples`.
+
+        A trained network draws on far less than its receptive field. Each sample is stained with
+        and without a margin, and the halo ends where the two results have come to agree.
+        """
+        if self.halo <= self.grid:
+            return self
+        margin, side = round_up(self.halo // 2, self.grid), round_up(2 * self.halo, self.grid)
+        inner = np.s_[margin:-margin, margin:-margin]
+        error = np.zeros((side, side))
+        for sample in samples:
+            wide = region(sample, 0, 0, side + 2 * margin, side + 2 * margin)
+            error += np.abs(self(wide)[inner].astype(int) - self(wide[inner])).mean(axis=2)
+        inward = np.minimum(np.arange(side), np.arange(side)[::-1])
+        depth = np.minimum.outer(inward, inward)
+        for halo in range(self.grid, self.halo, self.grid):
+            if error[depth == halo].mean() <= _NEGLIGIBLE * len(samples):
+                return replace(self, halo=halo)
+        return self
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -27,7 +27,7 @@ from vstain.images import FORMATS, Pixels, read_brightfield, read_image
 from vstain.slide.sources import MemorySource, ScannerSource, Source, open_tiff
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff")
-SCANNER_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".vms", ".svslide", ".czi")
+SCANNER_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".svslide", ".czi")
 # A stated pixel size outside this range is a printing resolution: 72 dpi reads as 352.8 µm/px.
 PLAUSIBLE_MPP = (0.05, 20.0)
 _CHUNK = 2048
@@ -113,7 +113,7 @@ class Slide:
         if ratio == 1 and (origin(level, x), origin(level, y)) == (x, y):
             return self._stored(level, x, y, x + wide, y + tall)
         # A strong reduction starts with averages of whole pixels, on a grid fixed to the slide.
-        bin_ = int(ratio / 2) if ratio > 8 else 1
+        bin_ = int(ratio / 2) if ratio >= 6 else 1
         reach = 2 * max(ratio, 1) + 1
         left, top = (math.floor((start * ratio - reach) / bin_) * bin_ for start in (x, y))
         right, bottom = (

@@ -218,9 +218,9 @@ def _tiff_pixel_size(file: tifffile.TiffFile, page: Any) -> tuple[float, float] 
             stated = image["Pixels"]
             if stated["SizeX"] == page.imagewidth and "PhysicalSizeX" in stated:
                 across, down = (
-                    float(stated.get(f"PhysicalSize{axis}", stated["PhysicalSizeX"]))
+                    float(stated[f"PhysicalSize{axis}"])
                     * _MICRONS.get(stated.get(f"PhysicalSize{axis}Unit", "µm"), 0)
-                    for axis in "XY"
+                    for axis in ("XY" if "PhysicalSizeY" in stated else "XX")
                 )
                 return across, down
     unit = _MICRONS.get((file.imagej_metadata or {}).get("unit", ""))

@@ -49,6 +49,7 @@ class SlideWriter:
         mpp: µm/px, or None to state none.
         lossless: deflate instead of JPEG.
         description: free text, stored in the file.
+        title: the name that viewers show for an OME-TIFF.
         glass: the colour of whatever is never `put`.
         job: names everything that decides the pixels. With one, blocks outlive an interruption,
             and `done` lists them when the same job starts again.
@@ -63,11 +64,13 @@ class SlideWriter:
         *,
         lossless: bool = False,
         description: str = "",
+        title: str = "Slide",
         glass: Colour = (255, 255, 255),
         job: str | None = None,
     ) -> None:
         check_slide_name(path)
         self.path, self.mpp, self.lossless, self.description = path, mpp, lossless, description
+        self.title = title
         self.done: set[tuple[int, int]] = set()
         self._sizes = [(width, height)]
         while max(self._sizes[-1]) > TILE:
@@ -222,7 +225,7 @@ class SlideWriter:
 
     def _ome_xml(self) -> str:
         width, height = self._sizes[0]
-        stated: dict[str, Any] = {"Name": self.path.name, "Description": self.description}
+        stated: dict[str, Any] = {"Name": self.title, "Description": self.description}
         if self.mpp:
             stated |= {"PhysicalSizeX": self.mpp, "PhysicalSizeY": self.mpp}
         xml = tifffile.OmeXml(Creator=f"vstain {__version__}")

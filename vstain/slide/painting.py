@@ -1,0 +1,144 @@
+"""Taking a brush over the tissue of a slide, into a pyramid on the slide's own pixel grid.
+
+`scale` is how many of the slide's pixels make one of the network's. The slide is cut into blocks
+of whole output tiles. Each is stained on the network's grid, which is fixed to the slide's corner,
+so no pixel depends on the block that it falls in.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from vstain.images import Pixels
+from vstain.slide.pipeline import overlap
+from vstain.slide.reader import Slide
+from vstain.slide.survey import Survey
+from vstain.slide.windows import Box, rectangles
+from vstain.slide.writer import TILE, SlideWriter
+from vstain.tiling import SAMPLE_PIXELS, Brush, blocks, region, round_up
+
+Block = tuple[int, int, int, int]
+"""Top, left, height and width at full resolution."""
+_CALL_PIXELS = 48**2
+"""What starting the network costs, in pixels stained."""
+_PIECE = 8 * TILE
+
+
+@dataclass(frozen=True)
+class _Canvas:
+    """One block at the network's scale: its corner, and the parts of it that hold tissue."""
+
+    x: int
+    y: int
+    opacity: Image.Image
+    boxes: list[Box]
+    regions: list[Pixels]
+
+
+def read_mirrored(slide: Slide, x: int, y: int, width: int, height: int, scale: float) -> Pixels:
+    """`Slide.read`, but beyond the edge the slide is mirrored, as a plain image is."""
+    spans = []
+    for start, size, full in zip((x, y), (width, height), slide.size_at(scale), strict=True):
+        end = start + size
+        first, last = max(0, min(start, 2 * full - 1 - end)), min(full, max(end, 1 - start))
+        spans.append((first, last - first))
+    (left, wide), (top, tall) = spans
+    pixels = slide.read(left, top, wide, tall, scale)
+    inside = (left, top, wide, tall) == (x, y, width, height)
+    return pixels if inside else region(pixels, y - top, x - left, height, width)
+
+
+def tissue_samples(slide: Slide, survey: Survey, scale: float, side: int) -> list[Pixels]:
+    """Tiles from all over the tissue: a sixteenth of it, from a quarter to one megapixel."""
+    area = np.count_nonzero(survey.tissue) * (survey.downsample / scale) ** 2
+    count = max(4, int(np.clip(area / 16, SAMPLE_PIXELS / 4, SAMPLE_PIXELS)) // side**2)
+    tiles = []
+    for centre in survey.centres(count):
+        x, y = (
+            max(0, min(round(middle / scale - side / 2), full - side))
+            for middle, full in zip(centre, slide.size_at(scale), strict=True)
+        )
+        tiles.append(read_mirrored(slide, x, y, side, side, scale))
+    return tiles
+
+
+def block_side(brush: Brush, scale: float) -> int:
+    return max(1, round(brush.core * scale / TILE)) * TILE
+
+
+def paint(
+    slide: Slide,
+    survey: Survey,
+    brush: Brush,
+    scale: float,
+    writer: SlideWriter,
+    progress: Callable[[float], None] = lambda fraction: None,
+) -> None:
+    """Stain each block with tissue that the writer does not hold yet."""
+    side = block_side(brush, scale)
+    weights = {
+        block: weight
+        for block in blocks(slide.height, slide.width, side)
+        if (weight := survey.covered(block[1], block[0], side))
+    }
+    left = [block for block in weights if (block[1], block[0]) not in writer.done]
+    total, remaining = sum(weights.values()), sum(weights[block] for block in left)
+
+    def stain(block: Block, canvas: _Canvas) -> tuple[_Canvas, list[Pixels]]:
+        nonlocal remaining
+        progress(1 - remaining / total)
+        remaining -= weights[block]
+        return canvas, [brush(part) for part in canvas.regions]
+
+    def write(block: Block, made: tuple[_Canvas, list[Pixels]]) -> None:
+        canvas, stained = made
+        _write(writer, block, canvas, _compose(canvas, stained, brush.halo, survey), scale)
+
+    overlap(left, lambda block: _read(slide, survey, brush, scale, block), stain, write)
+
+
+def _read(slide: Slide, survey: Survey, brush: Brush, scale: float, block: Block) -> _Canvas:
+    top, left, height, width = block
+    cell, halo = round_up(8, brush.grid), brush.halo
+    # Resampling to the slide's grid reaches a little beyond the block.
+    reach = 0 if scale == 1 else 2 * max(1, 1 / scale)
+    x, y = (math.floor((start / scale - reach) / cell) * cell for start in (left, top))
+    wide = round_up(math.ceil((left + width) / scale + reach) - x, cell)
+    tall = round_up(math.ceil((top + height) / scale + reach) - y, cell)
+    opacity = survey.opacity(x, y, wide, tall, scale)
+    needed = np.asarray(opacity).reshape(tall // cell, cell, -1).max(axis=1)
+    needed = needed.reshape(tall // cell, wide // cell, cell).any(axis=2)
+    boxes = [
+        (x0 * cell, y0 * cell, x1 * cell, y1 * cell)
+        for x0, y0, x1, y1 in rectangles(needed, halo / cell, _CALL_PIXELS / cell**2)
+    ]
+    regions = [
+        read_mirrored(
+            slide, x + x0 - halo, y + y0 - halo, x1 - x0 + 2 * halo, y1 - y0 + 2 * halo, scale
+        )
+        for x0, y0, x1, y1 in boxes
+    ]
+    return _Canvas(x, y, opacity, boxes, regions)
+
+
+def _compose(canvas: _Canvas, stained: list[Pixels], halo: int, survey: Survey) -> Image.Image:
+    """Lay the stained parts on glass. They fade into it along the edge of the tissue."""
+    image = Image.new("RGB", canvas.opacity.size, survey.glass)
+    for box, part in zip(canvas.boxes, stained, strict=True):
+        core = part[halo : len(part) - halo, halo : part.shape[1] - halo]
+        image.paste(Image.fromarray(core), box, canvas.opacity.crop(box))
+    return image
+
+
+def _write(
+    writer: SlideWriter, block: Block, canvas: _Canvas, image: Image.Image, scale: float
+) -> None:
+    # The piece at the block's corner goes last, since it marks the block as done.
+    for down, across, tall, wide in reversed(list(blocks(*block[2:], _PIECE))):
+        x, y = block[1] + across, block[0] + down
+        left, top = x / scale - canvas.x, y / scale - canvas.y
+        box = left, top, left + wide / scale, top + tall / scale
+        writer.put(x, y, np.asarray(image.resize((wide, tall), Image.Resampling.BICUBIC, box)))

@@ -1,0 +1,1 @@
+"""Staining files: an image, a slide, or a folder of either."""

@@ -1,0 +1,203 @@
+"""Staining an image, a slide or a folder, alone or as one of torchrun's processes."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from PIL import ExifTags, Image
+from torch import distributed
+
+from vstain import ranks
+from vstain.console import progress_bar, say
+from vstain.errors import VstainError, some
+from vstain.factory import from_pretrained
+from vstain.files import PathLike, atomic
+from vstain.hardware import choose_device
+from vstain.images import _SAVE_OPTIONS, ImageLike, Pixels, image_format, read_brightfield
+from vstain.sampling import Sampling
+from vstain.slide.pipeline import overlap
+from vstain.slide.reader import check_mpp
+from vstain.stainer import Stainer
+from vstain.staining import stamps
+from vstain.staining.slides import Settings, stain_slide
+from vstain.staining.tasks import Task, plan, stated_mpp
+
+
+def stain(
+    model: Stainer | PathLike,
+    source: PathLike,
+    output: PathLike,
+    *,
+    mpp: float | None = None,
+    reference: ImageLike | None = None,
+    region: PathLike | None = None,
+    lossless: bool = False,
+    slide_format: str = "ome.tif",
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    sampling: Sampling | None = None,
+) -> list[Path]:
+    """Stain an image, a slide or a folder of them, and give the outputs' paths.
+
+    Outputs that the same call has made already are skipped, and an interrupted slide resumes. In a
+    folder one failure does not stop the rest: the error that names it is raised at the end. Under
+    torchrun the files are shared among the processes.
+
+    Args:
+        model: a `Stainer`, a model folder or a Hub repo.
+        output: a file, or a folder, in which images become PNG and slides `slide_format`.
+        mpp: the source's µm/px, in place of what its file states.
+        reference: a real IHC image whose style to use.
+        region: a GeoJSON file outside which nothing is stained; for a folder, a folder of them.
+        lossless: compress slides with deflate instead of JPEG.
+        overwrite: replace whatever is at the output, instead of skipping or refusing it.
+    """
+    check_mpp(mpp)
+    source, output = Path(source), Path(output)
+    tasks = plan(source, output, mpp, Path(region) if region else None, slide_format)
+    style = None if reference is None else read_brightfield(reference)
+    if not isinstance(model, Stainer):
+        model = from_pretrained(model, device)
+    elif device is not None:
+        model.to(choose_device(device))
+    if style is not None and not model.style:
+        raise VstainError("This model has no style slot, so it cannot follow --reference.")
+    if model.info.mpp is None and (mpp or any(task.is_slide for task in tasks)):
+        say(
+            "The model does not state the µm/px of its training tiles, so the input is taken to "
+            "be at their scale. If it is not, set info.mpp in the model's config.json."
+        )
+    run = _Run(model, Settings(mpp, style, sampling, lossless), overwrite, len(tasks) > 1)
+    with _joined(), progress_bar() as bar:
+        share = _share(tasks)
+        images = [task for task in share if not task.is_slide]
+        row = bar.add_task("Images", total=len(images), visible=bool(images))
+        run.images(images, lambda: bar.advance(row))
+        for task in (task for task in share if task.is_slide):
+            bar.reset(row, total=1, description=task.source.name, visible=True)
+            run.slide(task, lambda fraction: bar.update(row, completed=fraction))
+        outcomes = ranks.collect((run.skipped, run.failed))
+        first = ranks.rank() == 0
+    skipped = sum(len(skipped) for skipped, _ in outcomes)
+    failed = sorted(failure for _, failed in outcomes for failure in failed)
+    if len(tasks) == 1 and failed:
+        raise VstainError(failed[0][1])
+    if first and len(tasks) == 1:
+        say(f"{tasks[0].output} is finished already." if skipped else f"Wrote {tasks[0].output}.")
+    elif first:
+        say(f"Wrote {len(tasks) - skipped - len(failed)} to {output}; {skipped} finished already.")
+    if failed:
+        listed = some(
+            [f"{path}: {cause.removeprefix(f'{path} ')}" for path, cause in failed], 20, "\n"
+        )
+        raise VstainError(f"{len(failed)} of {len(tasks)} could not be stained.\n{listed}")
+    return [task.output for task in tasks]
+
+
+class _Run:
+    """One process's share of the work, and what became of it."""
+
+    def __init__(self, model: Stainer, settings: Settings, overwrite: bool, many: bool) -> None:
+        self.model, self.settings, self.overwrite, self.many = model, settings, overwrite, many
+        self.skipped: list[Path] = []
+        self.failed: list[tuple[Path, str]] = []
+        style = settings.reference
+        self._digest = stamps.digest(
+            stamps.model_digest(model),
+            settings.mpp and float(settings.mpp),
+            settings.sampling,
+            None if style is None else hashlib.sha256(style.tobytes()).hexdigest(),
+        )
+
+    def slide(self, task: Task, progress: Callable[[float], None]) -> None:
+        with self._attempt(task):
+            if job := self._job(task):
+                stain_slide(self.model, task, self.settings, job, progress)
+
+    def images(self, tasks: list[Task], advance: Callable[[], None]) -> None:
+        settings = self.settings
+
+        def read(task: Task) -> tuple[str, Pixels, float | None] | None:
+            with self._attempt(task):
+                if job := self._job(task):
+                    pixels = read_brightfield(task.source)
+                    return job, pixels, settings.mpp or stated_mpp(task.source)
+            return None
+
+        def work(
+            task: Task, got: tuple[str, Pixels, float | None] | None
+        ) -> tuple[str, Pixels] | None:
+            with self._attempt(task):
+                if got:
+                    job, pixels, mpp = got
+                    return job, self.model.stain(pixels, mpp, settings.reference, settings.sampling)
+            return None
+
+        def write(task: Task, made: tuple[str, Pixels] | None) -> None:
+            with self._attempt(task):
+                if made:
+                    _save(task.output, made[1], stamps.stamp(self.model, made[0]))
+            advance()
+
+        overlap(tasks, read, work, write)
+
+    def _job(self, task: Task) -> str | None:
+        """The digest of what makes the task's output, or None if that is finished."""
+        if task.region and not task.region.is_file():
+            raise VstainError(f"The region {task.region} is not a file.")
+        inputs = [stamps.file_digest(path) for path in (task.source, task.region) if path]
+        job = stamps.digest(self._digest, inputs, task.is_slide and self.settings.lossless)
+        if not self.overwrite and stamps.is_finished(task.output, job):
+            self.skipped.append(task.source)
+            return None
+        return job
+
+    @contextmanager
+    def _attempt(self, task: Task) -> Iterator[None]:
+        """Note a failure and go on. For a lone file, an unexpected error keeps its traceback."""
+        try:
+            yield
+        except Exception as error:
+            expected = isinstance(error, VstainError | OSError)
+            if not (self.many or expected):
+                raise
+            self.failed.append((task.source, str(error) if expected else repr(error)))
+            if self.many:
+                say(f"{task.source} failed. Going on with the rest.")
+
+
+def _save(path: Path, pixels: Pixels, description: str) -> None:
+    kind, exif = image_format(path), Image.Exif()
+    exif[ExifTags.Base.ImageDescription] = description
+    with atomic(path) as partial:
+        Image.fromarray(pixels).save(partial, kind, exif=exif, **_SAVE_OPTIONS.get(kind, {}))
+
+
+@contextmanager
+def _joined() -> Iterator[None]:
+    """Join torchrun's group, only to wait for the others: it stops them all when one fails.
+
+    A process may finish hours before the rest, which is far past the usual timeout.
+    """
+    join = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
+    if join:
+        distributed.init_process_group("gloo", timeout=timedelta(days=20))
+    try:
+        yield
+    finally:
+        if join:
+            distributed.destroy_process_group()
+
+
+def _share(tasks: list[Task]) -> list[Task]:
+    """This process's tasks. The largest file left goes to whichever has the fewest bytes."""
+    loads, owner = [0] * ranks.count(), {}
+    sizes = {task: task.source.stat().st_size if task.source.exists() else 0 for task in tasks}
+    for task in sorted(tasks, key=lambda task: -sizes[task]):
+        owner[task] = loads.index(min(loads))
+        loads[owner[task]] += sizes[task]
+    return [task for task in tasks if owner[task] == ranks.rank()]

@@ -1,0 +1,91 @@
+"""One slide, from the scan to the stained pyramid and its preview."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vstain import __version__
+from vstain.console import say
+from vstain.errors import VstainError
+from vstain.images import Pixels, resize, write_image
+from vstain.sampling import Sampling
+from vstain.slide.painting import block_side, paint, tissue_samples
+from vstain.slide.reader import Slide, open_slide
+from vstain.slide.regions import read_region
+from vstain.slide.survey import Survey, survey
+from vstain.slide.writer import SlideWriter
+from vstain.stainer import Stainer
+from vstain.staining import stamps
+from vstain.staining.tasks import Task
+from vstain.tiling import Brush
+
+_SAMPLE_SIDE = 128
+"""Many small samples stand for a slide better than a few large ones."""
+_COARSEST = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything but the model and the source that decides an output's pixels."""
+
+    mpp: float | None = None
+    reference: Pixels | None = None
+    sampling: Sampling | None = None
+    lossless: bool = False
+
+
+def stain_slide(
+    model: Stainer, task: Task, settings: Settings, job: str, progress: Callable[[float], None]
+) -> None:
+    region = read_region(task.region) if task.region else None
+    with open_slide(task.source, settings.mpp) as slide:
+        scale = network_scale(model, slide)
+        found = survey(slide, region)
+        brush = slide_brush(model, slide, found, scale, settings)
+        with SlideWriter(
+            task.output,
+            slide.width,
+            slide.height,
+            slide.mpp,
+            lossless=settings.lossless,
+            title=stamps.title(model),
+            description=stamps.stamp(model, job),
+            glass=found.glass,
+            job=stamps.digest(job, __version__, brush and block_side(brush, scale)),
+        ) as writer:
+            if writer.done:
+                say(f"Resuming {task.source}.")
+            if brush:
+                paint(slide, found, brush, scale, writer, progress)
+            else:
+                say(f"{task.source} holds no tissue, so its stain is blank glass.")
+    with open_slide(task.output) as stained:
+        small = resize(stained.thumbnail(max(found.preview.shape[:2]))[0], *found.preview.shape[:2])
+    write_image(task.preview, np.hstack([found.preview, small]))
+
+
+def network_scale(model: Stainer, slide: Slide) -> float:
+    """How many of the slide's pixels make one of the network's."""
+    scale = model.shrink_factor(slide.require_mpp())
+    if scale < 1 / _COARSEST:
+        raise VstainError(
+            f"At {slide.mpp:g} µm/px, {slide.path} is over {_COARSEST} times coarser than the "
+            "model. Check --mpp: it is in µm per pixel, near 0.5 for a scan at 20x."
+        )
+    # Scanners of one magnification differ by a percent or two, which is not worth a resampling.
+    nearest = 2.0 ** round(math.log2(scale))
+    return nearest if math.isclose(scale, nearest, rel_tol=0.02) else scale
+
+
+def slide_brush(
+    model: Stainer, slide: Slide, found: Survey, scale: float, settings: Settings
+) -> Brush | None:
+    """The model with its statistics fixed on the slide's tissue, if there is any."""
+    if not found.tissue.any():
+        return None
+    side = model.window or min(model.info.tile_size, _SAMPLE_SIDE)
+    samples = tissue_samples(slide, found, scale, side)
+    brush = model.brush(samples, settings.reference, settings.sampling)
+    return brush.trimmed(samples[len(samples) // 6 :: len(samples) // 3][:3])
