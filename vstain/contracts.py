@@ -7,6 +7,8 @@ constructor arguments named below are derived by the builder; a component asks f
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 from typing import Literal
 
 from torch import Tensor, nn
@@ -51,6 +53,10 @@ class Tokenizer(nn.Module, ABC):
     @abstractmethod
     def embed(self, tokens: Tensor, scale: int) -> Tensor:
         """What the token map at index `scale` adds to the quantised latent: (B, C, h, w)."""
+
+    def dequantize(self, tokens: list[Tensor]) -> Tensor:
+        """The quantised latent of a token map for each scale."""
+        return reduce(add, (self.embed(chosen, scale) for scale, chosen in enumerate(tokens)))
 
     def forward(self, image: Tensor, mask: Tensor | None = None) -> Result:
         return self.quantize(self.encoder(image), mask)

@@ -11,7 +11,7 @@ from vstain.options import Options
 
 
 def greedy(logits: Tensor) -> Tensor:
-    return logits.argmax(-1)
+    return logits.max(-1).indices
 
 
 class Sampling(Options):

@@ -44,20 +44,23 @@ class TileNorm(TileStatistic):
         self.groups, self.eps = groups, eps
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, channels, height, width = x.shape
-        groups = self.groups or channels
-        grouped = x.permute(0, 2, 3, 1).reshape(batch, height, -1, groups).permute(0, 3, 1, 2)
+        if self.groups in (None, x.shape[1]):
+            return self._by_channel(x)
+        batch, _, height, width = x.shape
+        grouped = x.permute(0, 2, 3, 1).reshape(batch, height, -1, self.groups).permute(0, 3, 1, 2)
+        normal = self._by_channel(grouped).permute(0, 2, 3, 1)
+        return normal.reshape(batch, height, width, -1).permute(0, 3, 1, 2)
+
+    def _by_channel(self, x: Tensor) -> Tensor:
         if self.measuring:
-            self.fixed = tuple(torch.zeros(2, groups, device=x.device))
+            self.fixed = tuple(torch.zeros(2, x.shape[1], device=x.device))
         if self.fixed:
-            normal = self._normalise(grouped, self.measuring, *self.fixed)
-        elif batch == 1:
-            normal = self._normalise(grouped, True)
-        elif x.device.type == "cpu":
-            normal = torch.cat([self._normalise(sample, True) for sample in grouped.split(1)])
-        else:
-            normal = F.instance_norm(grouped, eps=self.eps)
-        return normal.permute(0, 2, 3, 1).reshape(batch, height, width, -1).permute(0, 3, 1, 2)
+            return self._normalise(x, self.measuring, *self.fixed)
+        if len(x) == 1:
+            return self._normalise(x, True)
+        if x.device.type == "cpu":
+            return torch.cat([self._normalise(sample, True) for sample in x.split(1)])
+        return F.instance_norm(x, eps=self.eps)
 
     def _normalise(
         self, x: Tensor, measure: bool, mean: Tensor | None = None, variance: Tensor | None = None

@@ -78,7 +78,7 @@ class Pace:
 
 
 def rate_factor(schedule: Schedule, progress: float) -> float:
-    """A linear warm-up over the first `warmup` of a stage, and a fall to 0 over its last `decay`."""
+    """A linear rise over the first `warmup` of a stage, and a fall to 0 over its last `decay`."""
     rise = min(1, max(progress / schedule.warmup, 0.01)) if schedule.warmup else 1
     left = min(1, (1 - progress) / schedule.decay) if schedule.decay else 1
     return rise * (left if schedule.shape == "linear" else (1 - math.cos(math.pi * left)) / 2)

@@ -166,8 +166,8 @@ class StageLoop:
 
     def _diverged(self, cause: str) -> VstainError:
         return VstainError(
-            f"Training diverged in stage {self.name} after step {self.step}: {cause}. The last good "
-            "checkpoint is untouched. Try a lower learning rate, or precision=fp32."
+            f"Training diverged in stage {self.name} after step {self.step}: {cause}. The last "
+            "good checkpoint is untouched. Try a lower learning rate, or precision=fp32."
         )
 
     def _validate(self, learner: Learner, log: Log) -> None:

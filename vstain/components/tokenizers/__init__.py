@@ -1,1 +1,3 @@
+from vstain.components.tokenizers import fsq, vq
 
+__all__ = ["fsq", "vq"]

@@ -15,12 +15,12 @@ from vstain.training.losses.base import Loss, PairwiseLoss
 from vstain.training.step import Step, View, ViewName
 
 
-def normalised_mutual_information(view: View, bins: int, most: int = 8192) -> Tensor:
+def normalised_mutual_information(view: View, bins: int) -> Tensor:
     """2 I(A; B) / (H(A) + H(B)) for each sample, in [0, 1], from a Parzen histogram.
 
-    The channels share one histogram, of an even grid of about `most` pixels.
+    The channels share one histogram. From 128 px up it counts every fourth row and column.
     """
-    step = max(1, round((view.target[0, 0].numel() / most) ** 0.5))
+    step = min(4, max(1, min(view.target.shape[2:]) // 32))
     centres = torch.linspace(-1, 1, bins, device=view.target.device)
     sigma = 1 / (bins - 1)
 

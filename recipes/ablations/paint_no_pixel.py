@@ -1,0 +1,5 @@
+"""Without the last stage's pixel loss."""
+
+extends = ["paint"]
+
+stages = dict(head=dict(losses=dict(pixel=None)))

@@ -1,0 +1,5 @@
+"""Reg-only: registration without style prototypes."""
+
+extends = ["printer"]
+
+model = dict(style=None)

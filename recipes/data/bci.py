@@ -1,0 +1,3 @@
+"""BCI as it is downloaded."""
+
+data = dict(dataset=dict(type="bci"))

@@ -1,0 +1,3 @@
+"""HIT as it is downloaded."""
+
+data = dict(dataset=dict(type="hit"))

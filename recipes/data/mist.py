@@ -1,0 +1,3 @@
+"""MIST as it is downloaded."""
+
+data = dict(dataset=dict(type="mist"))

@@ -1,0 +1,3 @@
+"""Test on fold 1 of the patients, and train on the others."""
+
+data = dict(fold=1)

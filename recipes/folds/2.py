@@ -1,0 +1,3 @@
+"""Test on fold 2 of the patients, and train on the others."""
+
+data = dict(fold=2)

@@ -1,0 +1,3 @@
+"""Test on fold 4 of the patients, and train on the others."""
+
+data = dict(fold=4)

@@ -1,0 +1,5 @@
+"""PAINT on IHC4BC, H&E to ER. Add folds/2, folds/3 or folds/4 for the other folds."""
+
+extends = ["paint_ihc4bc"]
+
+data = dict(marker="ER")

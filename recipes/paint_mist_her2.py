@@ -1,0 +1,5 @@
+"""PAINT-s on MIST, H&E to HER2."""
+
+extends = ["paint_mist"]
+
+data = dict(marker="HER2")

@@ -1,0 +1,5 @@
+"""PAINT-s on MIST, H&E to Ki67."""
+
+extends = ["paint_mist"]
+
+data = dict(marker="Ki67")
