@@ -8,7 +8,7 @@ import numpy as np
 from vstain.images import Pixels
 
 BLOCK = 1024
-"""The usual side of a block without its halo. It bounds memory."""
+"""The side of a block without its halo. It bounds memory, and a short-sighted network gets half."""
 SAMPLE_PIXELS = 1024**2
 """How much of a large image its statistics are measured on."""
 _NEGLIGIBLE = 0.5
@@ -26,6 +26,8 @@ class Brush:
     paint: Callable[[Pixels], Pixels]
     halo: int
     grid: int
+    spared: int = 0
+    """How much halo was trimmed off."""
 
     def __call__(self, region: Pixels) -> Pixels:
         return self.paint(region)
@@ -33,7 +35,9 @@ class Brush:
     @property
     def core(self) -> int:
         """The side of a block without its halo."""
-        return round_up(max(BLOCK, 4 * self.halo, 8 * self.grid), self.grid)
+        reach = self.halo + self.spared
+        side = BLOCK if reach > 64 else BLOCK // 2
+        return round_up(max(side, 4 * reach, 8 * self.grid), self.grid)
 
     def trimmed(self, samples: Sequence[Pixels]) -> "Brush":
         """The same brush with only as much halo as is seen to matter on `samples`.
@@ -53,7 +57,7 @@ class Brush:
         depth = np.minimum.outer(inward, inward)
         for halo in range(self.grid, self.halo, self.grid):
             if error[depth == halo].mean() <= _NEGLIGIBLE * len(samples):
-                return replace(self, halo=halo)
+                return replace(self, halo=halo, spared=self.spared + self.halo - halo)
         return self
 
 

@@ -7,7 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-Item, Read, Made = TypeVar("Item"), TypeVar("Read"), TypeVar("Made")
+Item = TypeVar("Item")
+Read = TypeVar("Read")
+Made = TypeVar("Made")
 
 
 def overlap(

@@ -50,7 +50,7 @@ class MemorySource(Source):
     def __init__(self, pixels: Pixels) -> None:
         self._pixels = pixels
         self.levels = [Level(pixels.shape[1], pixels.shape[0], 1.0)]
-        self.pixel_size = None
+        self.pixel_size: tuple[float, float] | None = None
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
         return self._pixels[y : y + height, x : x + width]

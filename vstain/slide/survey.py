@@ -73,7 +73,10 @@ def survey(slide: Slide, region: list[Polygon] | None = None) -> Survey:
     glass = glass_colour(pixels)
     tissue = tissue_mask(pixels, glass)
     shrink = max(1, max(slide.width, slide.height) / _PREVIEW)
-    preview = resize(pixels, *slide.size_at(shrink)[::-1])
+    size = slide.size_at(shrink)
+    preview = (
+        resize(pixels, *size[::-1]) if shrink >= downsample else slide.read(0, 0, *size, shrink)
+    )
     del pixels
     cover = ndimage.minimum_filter(ndimage.maximum_filter(tissue, 7), 5)
     if region is not None:

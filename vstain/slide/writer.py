@@ -83,13 +83,15 @@ class SlideWriter:
 
     def __enter__(self) -> Self:
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        claim = self.path.with_name(f".{self.path.name}.lock")
+        lock = FileLock(claim)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise VstainError(f"Another process is writing {self.path}.") from None
         with ExitStack() as stack:
-            claim = self.path.with_name(f".{self.path.name}.lock")
-            try:
-                stack.enter_context(FileLock(claim, timeout=0))
-            except Timeout:
-                raise VstainError(f"Another process is writing {self.path}.") from None
             stack.callback(claim.unlink, missing_ok=True)
+            stack.callback(lock.release)
             if not self._resume():
                 self._start()
             self._claim = stack.pop_all()
@@ -162,7 +164,8 @@ class SlideWriter:
 
     def _encode(self, tile: Pixels) -> bytes:
         if self.lossless:
-            return bytes(imagecodecs.deflate_encode(imagecodecs.delta_encode(tile, axis=1), 4))
+            steps = imagecodecs.delta_encode(tile, axis=1)
+            return bytes(imagecodecs.deflate_encode(steps.tobytes(), 4))
         # Bio-Formats shows wrong colours for JPEG without chroma subsampling.
         return bytes(imagecodecs.jpeg8_encode(tile, JPEG_QUALITY, subsampling="420"))
 

@@ -9,7 +9,7 @@ import numpy as np
 from vstain import __version__
 from vstain.console import say
 from vstain.errors import VstainError
-from vstain.images import Pixels, resize, write_image
+from vstain.images import Pixels, write_image
 from vstain.sampling import Sampling
 from vstain.slide.painting import block_side, paint, tissue_samples
 from vstain.slide.reader import Slide, open_slide
@@ -61,8 +61,9 @@ def stain_slide(
                 paint(slide, found, brush, scale, writer, progress)
             else:
                 say(f"{task.source} holds no tissue, so its stain is blank glass.")
+    tall, wide = found.preview.shape[:2]
     with open_slide(task.output) as stained:
-        small = resize(stained.thumbnail(max(found.preview.shape[:2]))[0], *found.preview.shape[:2])
+        small = stained.read(0, 0, wide, tall, max(stained.width / wide, stained.height / tall))
     write_image(task.preview, np.hstack([found.preview, small]))
 
 

@@ -42,7 +42,7 @@ def plan(
         raise VstainError(f"The output {output} is the input. Give another path.")
     if source.is_dir():
         tasks = _plan_folder(source, output, region, slide_format)
-    elif output.is_dir():
+    elif output.is_dir() or not output.suffix:
         tasks = [_by_name(source, output / _stem(source), region, slide_format)]
     else:
         tasks = [_plan_file(source, output, mpp, region)]
