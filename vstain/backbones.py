@@ -1,15 +1,81 @@
-"""Frozen pretrained networks from the Hugging Face Hub, shared by losses and metrics."""
+"""Frozen pretrained networks, shared by losses, metrics and probes.
 
+They come from the Hugging Face Hub. Standard weights that are not there are read from a local file,
+which is recognised by its hash.
+"""
+
+import hashlib
 import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vstain.errors import VstainError
 
 VGG16 = "vgg16.tv_in1k"
+
+
+class MissingWeights(VstainError):
+    """Standard weights that the user has to fetch were not found."""
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    name: str
+    url: str
+    sha256: str
+
+    def find(self, given: Sequence[Path] = ()) -> Path:
+        """The file among those given, or in the cache where torch's libraries download it."""
+        cached = Path(torch.hub.get_dir(), "checkpoints")
+        for path in (*given, *cached.glob(f"*{self.sha256[:8]}*")):
+            if file_hash(path) == self.sha256:
+                return path
+        raise MissingWeights(
+            f"The weights of {self.name} are not on the Hugging Face Hub. Download {self.url} "
+            f"and pass it with --weights, or put it in {cached}."
+        )
+
+
+ALEXNET = WeightFile(
+    "AlexNet",
+    "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth",
+    "7be5be791159472b1fbf3c69796f7cb30dca7ad8466c2df70058c37116cdee02",
+)
+FID_INCEPTION = WeightFile(
+    "FID's Inception",
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"
+    "weights-inception-2015-12-05-6726825d.pth",
+    "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
+)
+
+
+def check_weight_files(paths: Sequence[Path]) -> None:
+    for path in paths:
+        if file_hash(path) not in (ALEXNET.sha256, FID_INCEPTION.sha256):
+            raise VstainError(
+                f"{path} is damaged or not one of the standard weight files: its SHA-256 differs. "
+                f"Download {ALEXNET.url} or {FID_INCEPTION.url}."
+            )
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def weights_hash(network: nn.Module) -> str:
+    """The SHA-256 of a network's float32 tensors in order, whatever file they came from."""
+    digest = hashlib.sha256()
+    for tensor in network.state_dict().values():
+        if tensor.is_floating_point():
+            digest.update(tensor.float().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def pretrained(name: str, **options: Any) -> Any:
@@ -27,16 +93,34 @@ def pretrained(name: str, **options: Any) -> Any:
     return network.eval().requires_grad_(False)
 
 
-@cache
-def lpips_vgg(device: torch.device) -> nn.Module:
-    """LPIPS v0.1 on VGG16. Takes two (B, 3, H, W) images in [-1, 1] and gives (B, 1, 1, 1)."""
+def frozen_on(network: Any, device: torch.device) -> Any:
+    return network.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
+
+
+def normalised(images: Tensor, network: Any) -> Tensor:
+    """A float (B, 3, H, W) batch in [0, 1], standardised as a timm network expects."""
+    mean, std = (images.new_tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
+    return (images - mean[:, None, None]) / std[:, None, None]
+
+
+def _lpips(kind: str, trained: Mapping[str, Tensor], device: torch.device) -> nn.Module:
     import lpips
 
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore", UserWarning)  # lpips uses torchvision's old arguments
-        network = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
-    trained = pretrained(VGG16).state_dict()
+        network = lpips.LPIPS(net=kind, pnet_rand=True, verbose=False)
     network.net.load_state_dict(
         {key: trained["features." + key.split(".", 1)[1]] for key in network.net.state_dict()}
     )
-    return network.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
+    return frozen_on(network, device)
+
+
+@cache
+def lpips_vgg(device: torch.device) -> nn.Module:
+    """LPIPS v0.1 on VGG16. Takes two (B, 3, H, W) images in [-1, 1] and gives (B, 1, 1, 1)."""
+    return _lpips("vgg", pretrained(VGG16).state_dict(), device)
+
+
+def lpips_alex(device: torch.device, files: Sequence[Path] = ()) -> nn.Module:
+    """`lpips_vgg` on AlexNet."""
+    return _lpips("alex", torch.load(ALEXNET.find(files), "cpu", weights_only=True), device)

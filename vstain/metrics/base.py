@@ -20,6 +20,9 @@ class Metric(ABC):
     higher_is_better: ClassVar[bool]
     per_image: ClassVar[bool] = True
     """Whether each row is one image's score, and the set's figure is their mean."""
+    distribution: ClassVar[bool] = False
+    """Whether it compares two sets' distributions. Its rows are (B, 2, D) features, and an image
+    that is drawn twice biases it."""
     smallest: ClassVar[int] = 1
     """The shortest image side that it can score."""
 
@@ -29,7 +32,7 @@ class Metric(ABC):
 
     def summarise(self, rows: Tensor) -> float:
         """The whole set's figure, or NaN where these rows do not define one."""
-        return rows.double().mean().item()
+        return rows.cpu().double().mean().item()
 
     def weights(self) -> dict[str, str]:
         """The SHA-256 of each network that it uses, by name."""

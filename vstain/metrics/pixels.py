@@ -64,29 +64,43 @@ class _Structural(Metric):
         if min(height, width) < self.smallest:
             raise VstainError(f"SSIM needs {self.smallest} px a side, got {width}x{height}.")
         margin = self.smallest - 1
+        # One colour that is expanded to an image, like the flat control, needs half the filtering.
+        moments = self._flat_moments if predicted.stride()[2:] == (0, 0) else self._moments
         sums = [
-            torch.stack([self._sum(x, y) for x, y in _strips(*pair, margin)]).sum()
+            torch.stack([self._sum(*moments(x, y)) for x, y in _strips(*pair, margin)]).sum()
             for pair in zip(predicted, real, strict=True)
         ]
         return torch.stack(sums) / (3 * (height - margin) * (width - margin))
 
-    def _sum(self, x: Tensor, y: Tensor) -> Tensor:
-        maps = x.new_empty(4, *x.shape)
+    def _windows(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Window sums and scatters of the first half of `maps`. The second half is scratch."""
+        values, squares = maps.chunk(2)
+        torch.square(values, out=squares)
+        sums, scatters = self.filter(self.filter(maps, -2), -1).chunk(2)
+        return sums, scatters.addcmul_(sums, sums, value=-1 / self.total)
+
+    def _moments(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        """The window sums of s and d, and their scatters."""
+        maps = y.new_empty(4, *y.shape)
         # Centring keeps float32's rounding out of the variance of bright, flat glass.
         centre = torch.add(x, y, out=maps[0]).mean().round()
         maps[0] -= centre
         torch.sub(x, y, out=maps[1])
-        torch.square(maps[:2], out=maps[2:])
-        sums = self.filter(self.filter(maps, -2), -1)
-        means, spreads = sums[:2], sums[2:]
-        spreads.addcmul_(means, means, value=-1 / self.total)
-        means[0] += centre * self.total
-        means.square_()
-        means[0] += 2 * (0.01 * 255 * self.total) ** 2
-        spreads[0] += 2 * (0.03 * 255) ** 2 * self.total / self.correction
-        above, below = sums[::2] - sums[1::2], sums[::2].add_(sums[1::2])
-        ratios = above.div_(below)
-        return ratios[0].mul_(ratios[1]).sum()
+        sums, scatters = self._windows(maps)
+        return sums[0].add_(centre * self.total), sums[1], *scatters
+
+    def _flat_moments(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        maps, colour = y.new_empty(2, *y.shape), x[:, :1, :1]
+        torch.sub(y, colour, out=maps[0])
+        (sums,), (scatter,) = self._windows(maps)
+        return sums + 2 * self.total * colour, sums, scatter.clone(), scatter
+
+    def _sum(self, s: Tensor, d: Tensor, scatter_s: Tensor, scatter_d: Tensor) -> Tensor:
+        s.square_().add_(2 * (0.01 * 255 * self.total) ** 2)
+        d.square_()
+        scatter_s += 2 * (0.03 * 255) ** 2 * self.total / self.correction
+        above = (s - d).mul_(scatter_s - scatter_d)
+        return above.div_(s.add_(d).mul_(scatter_s.add_(scatter_d))).sum()
 
 
 @METRICS.register("ssim")

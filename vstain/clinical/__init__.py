@@ -1,0 +1,1 @@
+"""Clinical scores from arrays: nuclei, their DAB levels, H-score, Allred, Ki67, and probes."""

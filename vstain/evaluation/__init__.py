@@ -1,0 +1,1 @@
+"""Evaluating, scoring, probing and comparing stains that are in files."""

@@ -1,0 +1,101 @@
+"""One pass over the images that takes every metric's rows, for the stain and for the controls."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from tempfile import TemporaryFile
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vstain.console import progress_bar
+from vstain.errors import VstainError
+from vstain.evaluation.samples import Sample
+from vstain.hardware import keep_freed_memory
+from vstain.metrics.base import Metric, measure_all
+from vstain.slide.pipeline import overlap
+
+Key = tuple[str, str]
+"""What was scored (`predicted`, `flat`, `he`, `warped` or `content`), and by which metric."""
+_BATCH_PIXELS = 2**19
+
+
+class Measurements(ExitStack):
+    """Rows wait in temporary files, because features would otherwise fill memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: dict[Key, tuple[IO[bytes], torch.Size]] = {}
+        self.sizes: set[tuple[int, int]] = set()
+        self.checksums: list[int] = []
+
+    def add(self, key: Key, rows: Tensor) -> None:
+        if key not in self.files:
+            self.files[key] = self.enter_context(TemporaryFile()), rows.shape[1:]  # noqa: SIM115
+        self.files[key][0].write(rows.cpu().float().numpy().tobytes())
+
+    def rows(self, key: Key) -> Tensor:
+        file, shape = self.files[key]
+        file.seek(0)
+        return torch.from_numpy(np.fromfile(file, np.float32)).view(-1, *shape)
+
+    def fingerprint(self) -> str:
+        """Equal for two evaluations if they had the same real images."""
+        return hashlib.sha256(repr(sorted(self.checksums)).encode()).hexdigest()[:16]
+
+    @torch.inference_mode()
+    def take(
+        self,
+        samples: Sequence[Sample],
+        size: int | None,
+        metrics: Mapping[str, Metric],
+        content: Mapping[str, Metric],
+        controls: bool,
+        device: torch.device,
+    ) -> None:
+        keep_freed_memory()
+        smallest, fussiest = max((metric.smallest, key) for key, metric in metrics.items())
+        budget = _BATCH_PIXELS * (1 if device.type == "cpu" else 8)
+        waiting: list[dict[str, Tensor]] = []
+
+        def read(sample: Sample) -> tuple[dict[str, Tensor], int]:
+            images, checksum = sample.load(size)
+            if min(images["real"].shape[:2]) < smallest:
+                raise VstainError(
+                    f"{sample.name} is under the {smallest} px that {fussiest} needs."
+                )
+            planes = {role: pixels.transpose(2, 0, 1).copy() for role, pixels in images.items()}
+            return {role: torch.from_numpy(each) for role, each in planes.items()}, checksum
+
+        def flush() -> None:
+            batch = {r: torch.stack([each[r] for each in waiting]).to(device) for r in waiting[0]}
+            waiting.clear()
+            real, he = batch.pop("real"), batch.pop("he", None)
+            if controls:
+                colour = real.float().mean((2, 3), keepdim=True).round().byte()
+                batch |= {"flat": colour.expand_as(real)} | ({} if he is None else {"he": he})
+            rows = measure_all(metrics, batch, real)
+            if he is not None:
+                rows |= measure_all(content, {"content": batch["predicted"]}, he)
+            for key, each in rows.items():
+                self.add(key, each)
+
+        def work(sample: Sample, loaded: tuple[dict[str, Tensor], int]) -> None:
+            images, checksum = loaded
+            if waiting and waiting[0]["real"].shape != images["real"].shape:
+                flush()
+            waiting.append(images)
+            _, height, width = images["real"].shape
+            self.sizes.add((width, height))
+            self.checksums.append(checksum)
+            if len(waiting) * height * width >= budget or len(waiting) == 16:
+                flush()
+            bar.advance(task)
+
+        with progress_bar() as bar:
+            task = bar.add_task("Evaluating", total=len(samples))
+            overlap(samples, read, work, lambda *_: None)
+        if waiting:
+            flush()

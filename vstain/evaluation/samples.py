@@ -1,0 +1,168 @@
+"""The images to evaluate: matched by name, checked before scoring starts, and decoded once."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vstain.errors import VstainError, some
+from vstain.evaluation.labels import look_up
+from vstain.files import PathLike
+from vstain.images import (
+    ImageLike,
+    Pixels,
+    match_folders,
+    name_of,
+    open_image,
+    read_brightfield,
+    read_image,
+    resize,
+)
+
+Images = PathLike | Pixels | Sequence[ImageLike]
+"""A folder, one image, or a sequence of images."""
+
+_NAMED_PATIENT = (
+    r"\d+_(\d+)_\d+_\d+_\d+",  # IHC4BC
+    r"(.+)_\d+_\d+",  # MIST, and most tilers: slide, row, column
+)
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    images: Mapping[str, ImageLike]
+    """By role: `real` and `predicted`, and perhaps `he` and `warped`."""
+    patient: str | None = None
+    mask: Path | None = None
+
+    def load(self, size: int | None) -> tuple[dict[str, Pixels], int]:
+        """The images at the protocol's size, and a checksum of the real one."""
+        images = {
+            # A model's output is scored whatever it looks like.
+            role: read_image(image) if role in ("predicted", "warped") else read_brightfield(image)
+            for role, image in self.images.items()
+        }
+        height, width = images["real"].shape[:2]
+        checksum = zlib.crc32(np.ascontiguousarray(images["real"]).data)
+        for role, pixels in images.items():
+            shrunk = size and pixels.shape[:2] == (size, size) and height == width > size
+            if pixels.shape[:2] != (height, width) and not shrunk:
+                raise VstainError(
+                    f"{self._file(role)} is {pixels.shape[1]} x {pixels.shape[0]} px but "
+                    f"{self._file('real')} is {width} x {height}. A pair must have one size."
+                )
+        if size:
+            height = width = size
+            images = {role: resize(pixels, size, size) for role, pixels in images.items()}
+        if self.mask:
+            mask = open_image(self.mask).convert("L")
+            valid = np.asarray(mask.resize((width, height), Image.Resampling.NEAREST))[..., None]
+            images = {role: np.where(valid, each, np.uint8(255)) for role, each in images.items()}
+        return images, checksum
+
+    def _file(self, role: str) -> str:
+        image = self.images[role]
+        return name_of(image) if _is_path(image) else f"The {role} image {self.name}"
+
+
+def _is_path(image: object) -> bool:
+    return isinstance(image, str | os.PathLike)
+
+
+def gather(roles: Mapping[str, Images]) -> list[Sample]:
+    """Folders are matched by file name, and sequences by position."""
+    real = roles["real"]
+    if isinstance(real, str | os.PathLike) and not Path(real).is_file():
+        found: dict[str, dict[str, ImageLike]] = {}
+        for role, folder in roles.items():
+            if not isinstance(folder, str | os.PathLike):
+                raise VstainError(f"{real} is a folder, so the {role} images must be one too.")
+            if role != "real":
+                for name, (path, partner) in match_folders(Path(folder), Path(real)).items():
+                    found.setdefault(name, {"real": partner})[role] = path
+        return [Sample(name, images) for name, images in found.items()]
+    columns = {role: _listed(images) for role, images in roles.items()}
+    counts = {role: len(images) for role, images in columns.items()}
+    if len(set(counts.values())) > 1 or not counts["real"]:
+        raise VstainError(f"Each role needs the same number of images, and at least one: {counts}.")
+    return [
+        Sample(
+            Path(image).stem if _is_path(image) else str(index),
+            {role: images[index] for role, images in columns.items()},
+        )
+        for index, image in enumerate(columns["real"])
+    ]
+
+
+def _listed(images: Any) -> Sequence[Any]:
+    single = _is_path(images) or isinstance(images, Image.Image) or getattr(images, "ndim", 0) == 3
+    return [images] if single else images
+
+
+def name_patients(
+    samples: Sequence[Sample], patients: str | Mapping[str, str] | None
+) -> tuple[list[Sample], list[str]]:
+    """Give each sample its patient, from a regular expression, a mapping or the usual names."""
+    stems, notes = [sample.name.rpartition("/")[2] for sample in samples], []
+    if isinstance(patients, str):
+        found = [_patient_in(stem, patients) for stem in stems]
+    elif patients is not None:
+        found = [each or "" for each in look_up([sample.name for sample in samples], patients)]
+        if missing := [s.name for s, patient in zip(samples, found, strict=True) if not patient]:
+            raise VstainError(f"No patient is given for {some(missing)}. Add them to the table.")
+    else:
+        for pattern in _NAMED_PATIENT:
+            matches = [re.fullmatch(pattern, stem) for stem in stems]
+            found = [match[1] for match in matches if match]
+            if len(found) == len(stems):
+                break
+        if len(found) < len(stems) or len(set(found)) < 2:
+            return list(samples), []
+        notes = [f"Patients were read from the names, such as {found[0]} from {stems[0]}."]
+    return [replace(s, patient=patient) for s, patient in zip(samples, found, strict=True)], notes
+
+
+def _patient_in(stem: str, pattern: str) -> str:
+    try:
+        match = re.search(pattern, stem)
+    except re.error as error:
+        raise VstainError(f"The patient pattern {pattern!r} is not valid: {error}.") from error
+    if not (match and (patient := match[min(1, match.re.groups)])):
+        raise VstainError(f"The patient pattern {pattern!r} finds no patient in {stem!r}.")
+    return patient
+
+
+def check_samples(samples: Sequence[Sample], size: int | None) -> None:
+    """Name every damaged file and unequal pair at once. Only suspects are decoded."""
+    faults = []
+    for sample in samples:
+        sizes = {_whole_size(image) for image in sample.images.values()}
+        if None in sizes or len(sizes) > 1:
+            try:
+                sample.load(size)
+            except VstainError as error:
+                faults.append(str(error))
+    if faults:
+        raise VstainError(some(faults, 10, "\n"))
+
+
+def _whole_size(image: ImageLike) -> tuple[int, ...] | None:
+    """An image's size, if its file has a colour image's header and its format's last bytes."""
+    if isinstance(image, np.ndarray | Image.Image):
+        return image.shape[1::-1] if isinstance(image, np.ndarray) else image.size
+    try:
+        with Path(image).open("rb") as file, Image.open(file, formats=list(_ENDINGS)) as header:
+            ending = _ENDINGS.get(header.format or "", b"")
+            file.seek(-len(ending), os.SEEK_END)
+            whole = ending and file.read() == ending and Image.getmodebase(header.mode) != "L"
+            return header.size if whole else None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return None
