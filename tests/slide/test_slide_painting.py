@@ -63,7 +63,7 @@ def test_glass_is_skipped_and_stays_glass_whatever_the_brush_does(tmp_path):
     brush = Brush(lambda region: seen.append(region.size // 3) or brown(region), 0, 4)
     stained = painted(tmp_path, half_tissue(300, 1200), brush)
     assert (stained[:, :600] == BROWN).all()
-    assert difference(stained[:, 624:], GLASS).max() <= 1
+    assert difference(stained[:, 603:], GLASS).max() <= 1
     assert sum(seen) < 1.1 * 300 * 600
 
 
@@ -75,7 +75,7 @@ def test_one_pale_nucleus_is_stained(tmp_path, centre):
     pixels[nucleus] = (215, 205, 228)
     stained = painted(tmp_path, pixels, Brush(brown, 8, 4))
     assert (stained[nucleus] == BROWN).all()
-    assert (difference(stained, GLASS).max(axis=2) > 1).sum() < 50**2
+    assert (difference(stained, GLASS).max(axis=2) > 1).sum() < 20**2
 
 
 def square(left, top, side):

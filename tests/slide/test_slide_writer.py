@@ -6,6 +6,7 @@ from PIL import Image
 from slide_helpers import difference, tissue
 
 from vstain.errors import VstainError
+from vstain.images import resize
 from vstain.slide.reader import open_slide
 from vstain.slide.writer import SlideWriter
 
@@ -62,6 +63,16 @@ def test_lossless_ome_pyramid_is_exact(tmp_path, size):
     with open_slide(path) as slide:
         assert slide.mpp == 0.325
         assert np.array_equal(slide.read(0, 0, slide.width, slide.height), pixels)
+
+
+@pytest.mark.parametrize("zoom", [1, 4])
+def test_jpeg_adds_no_step_at_tile_borders(tmp_path, zoom):
+    pixels = resize(tissue(1024 // zoom, 1024 // zoom), 1024, 1024)
+    ratios = []
+    for image in (pixels, tifffile.imread(write(tmp_path / "a.tif", pixels))):
+        steps = difference(image[1:], image[:-1]).mean(axis=(1, 2))
+        ratios.append(steps[255::256].mean() / steps.mean())
+    assert ratios[1] / ratios[0] < 1.1
 
 
 def test_only_the_same_job_resumes_and_nothing_looks_finished(tmp_path):

@@ -45,7 +45,9 @@ def main(model: str, slide: Path, mpp: float | None = None, block: int = 256) ->
         scale = network_scale(stainer, source)
         side = block_side(tiling.Brush(np.copy, stainer.halo, stainer.grid), scale)
         he = source.overview(1)
-        tissue = np.asarray(survey(source).opacity(0, 0, source.width, source.height, 1)) == 255
+        found = survey(source)
+        inside = found.enlarged(found.interior, 0, 0, source.width, source.height, 1)
+        tissue = np.asarray(inside) == 255
     print(f"the H&E itself:   {ratios(he, tissue, side)}")
     with TemporaryDirectory() as folder:
         for name, lossless in (("lossless", True), ("JPEG", False)):

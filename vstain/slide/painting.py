@@ -10,12 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
 from vstain.images import Pixels
 from vstain.slide.pipeline import overlap
 from vstain.slide.reader import Slide
 from vstain.slide.survey import Survey
+from vstain.slide.tissue import tissue_opacity
 from vstain.slide.windows import Box, rectangles
 from vstain.slide.writer import TILE, SlideWriter
 from vstain.tiling import SAMPLE_PIXELS, Brush, blocks, region, round_up
@@ -33,7 +34,7 @@ class _Canvas:
 
     x: int
     y: int
-    opacity: Image.Image
+    cover: Image.Image
     boxes: list[Box]
     regions: list[Pixels]
 
@@ -95,7 +96,7 @@ def paint(
 
     def write(block: Block, made: tuple[_Canvas, list[Pixels]]) -> None:
         canvas, stained = made
-        _write(writer, block, canvas, _compose(canvas, stained, brush.halo, survey), scale)
+        _write(writer, block, canvas, _compose(canvas, stained, brush.halo, survey, scale), scale)
 
     overlap(left, lambda block: _read(slide, survey, brush, scale, block), stain, write)
 
@@ -108,8 +109,8 @@ def _read(slide: Slide, survey: Survey, brush: Brush, scale: float, block: Block
     x, y = (math.floor((start / scale - reach) / cell) * cell for start in (left, top))
     wide = round_up(math.ceil((left + width) / scale + reach) - x, cell)
     tall = round_up(math.ceil((top + height) / scale + reach) - y, cell)
-    opacity = survey.opacity(x, y, wide, tall, scale)
-    needed = np.asarray(opacity).reshape(tall // cell, cell, -1).max(axis=1)
+    cover = survey.enlarged(survey.cover, x, y, wide, tall, scale)
+    needed = np.asarray(cover).reshape(tall // cell, cell, -1).max(axis=1)
     needed = needed.reshape(tall // cell, wide // cell, cell).any(axis=2)
     boxes = [
         (x0 * cell, y0 * cell, x1 * cell, y1 * cell)
@@ -121,15 +122,22 @@ def _read(slide: Slide, survey: Survey, brush: Brush, scale: float, block: Block
         )
         for x0, y0, x1, y1 in boxes
     ]
-    return _Canvas(x, y, opacity, boxes, regions)
+    return _Canvas(x, y, cover, boxes, regions)
 
 
-def _compose(canvas: _Canvas, stained: list[Pixels], halo: int, survey: Survey) -> Image.Image:
-    """Lay the stained parts on glass. They fade into it along the edge of the tissue."""
-    image = Image.new("RGB", canvas.opacity.size, survey.glass)
-    for box, part in zip(canvas.boxes, stained, strict=True):
-        core = part[halo : len(part) - halo, halo : part.shape[1] - halo]
-        image.paste(Image.fromarray(core), box, canvas.opacity.crop(box))
+def _compose(
+    canvas: _Canvas, stained: list[Pixels], halo: int, survey: Survey, scale: float
+) -> Image.Image:
+    """Lay the stained parts on glass. At the tissue's edge, the H&E's pixels draw the line."""
+    image = Image.new("RGB", canvas.cover.size, survey.glass)
+    interior = survey.enlarged(survey.interior, canvas.x, canvas.y, *canvas.cover.size, scale)
+    for box, source, part in zip(canvas.boxes, canvas.regions, stained, strict=True):
+        core = halo, halo, part.shape[1] - halo, part.shape[0] - halo
+        opacity = interior.crop(box)
+        if opacity.getextrema()[0] != 255:
+            opacity = ImageChops.lighter(opacity, tissue_opacity(source, survey.glass).crop(core))
+        opacity = ImageChops.darker(opacity, canvas.cover.crop(box))
+        image.paste(Image.fromarray(part).crop(core), box, opacity)
     return image
 
 

@@ -22,10 +22,12 @@ _PREVIEW = 1024
 @dataclass(frozen=True)
 class Survey:
     downsample: float
-    """Of the two masks."""
+    """Of the masks."""
     tissue: Mask
     cover: Mask
     """What gets stained: the tissue inside the region, its narrow gaps and a rim of one pixel."""
+    interior: Mask
+    """The tissue and its narrow gaps, without the outermost pixel, which may be part glass."""
     glass: tuple[int, int, int]
     preview: Pixels
 
@@ -47,16 +49,18 @@ class Survey:
         right, bottom = (math.ceil((start + side) / self.downsample) + 1 for start in (x, y))
         return int(np.count_nonzero(self.cover[top:bottom, left:right]))
 
-    def opacity(self, x: int, y: int, width: int, height: int, downsample: float) -> Image.Image:
-        """The cover over a region that `Slide.read` would give, with a soft edge, from 0 to 255."""
+    def enlarged(
+        self, mask: Mask, x: int, y: int, width: int, height: int, downsample: float
+    ) -> Image.Image:
+        """A mask over a region that `Slide.read` would give, with a soft edge, from 0 to 255."""
         ratio = downsample / self.downsample
         reach = math.ceil(ratio) + 1
         columns, rows = (
             np.arange(math.floor(start * ratio) - reach, math.ceil((start + size) * ratio) + reach)
             for start, size in ((x, width), (y, height))
         )
-        tall, wide = self.cover.shape
-        part = self.cover[np.ix_(rows.clip(0, tall - 1), columns.clip(0, wide - 1))]
+        tall, wide = mask.shape
+        part = mask[np.ix_(rows.clip(0, tall - 1), columns.clip(0, wide - 1))]
         left, top = x * ratio - columns[0], y * ratio - rows[0]
         box = left, top, left + width * ratio, top + height * ratio
         image = Image.fromarray(part * np.uint8(255))
@@ -79,6 +83,7 @@ def survey(slide: Slide, region: list[Polygon] | None = None) -> Survey:
     )
     del pixels
     cover = ndimage.minimum_filter(ndimage.maximum_filter(tissue, 7), 5)
+    interior = ndimage.minimum_filter(cover, 5)
     if region is not None:
         cover &= ndimage.maximum_filter(region_mask(region, width, height, downsample), 3)
         if not cover.any():
@@ -86,4 +91,4 @@ def survey(slide: Slide, region: list[Polygon] | None = None) -> Survey:
                 f"The region holds no tissue of {slide.path}. Check that it was drawn on this "
                 f"slide, in its pixels ({slide.width} x {slide.height})."
             )
-    return Survey(downsample, tissue, cover, glass, preview)
+    return Survey(downsample, tissue, cover, interior, glass, preview)

@@ -4,8 +4,11 @@ The cut is a fixed distance from the slide's own glass colour. One fitted to the
 Otsu's, loses pale tissue as soon as something dark is on the slide.
 """
 
+from functools import reduce
+
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageChops, ImageFilter
 
 from vstain.images import Pixels
 
@@ -47,6 +50,14 @@ def tissue_mask(pixels: Pixels, glass: tuple[int, int, int] | None = None) -> Ma
         mask |= pixels[..., channel] < level - CONTRAST
         lit |= pixels[..., channel] > _BLACK_FILL
     return mask & lit
+
+
+def tissue_opacity(pixels: Pixels, glass: tuple[int, int, int]) -> Image.Image:
+    """A soft mask for full-resolution pixels, from 0 on glass to 255 on tissue."""
+    smooth = Image.fromarray(pixels).filter(ImageFilter.BoxBlur(2))
+    ramps = (np.array(glass)[:, None] - np.arange(256)) / CONTRAST - 0.5
+    channels = smooth.point((ramps.clip(0, 1) * 255).astype(int).ravel().tolist()).split()
+    return reduce(ImageChops.lighter, channels)
 
 
 def ink_mask(pixels: Pixels) -> Mask:

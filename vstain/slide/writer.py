@@ -30,7 +30,6 @@ from vstain.files import atomic
 from vstain.images import Pixels
 
 TILE = 256
-JPEG_QUALITY = 95
 FORMAT_VERSION = 1
 Colour = tuple[int, int, int]
 
@@ -166,8 +165,13 @@ class SlideWriter:
         if self.lossless:
             steps = imagecodecs.delta_encode(tile, axis=1)
             return bytes(imagecodecs.deflate_encode(steps.tobytes(), 4))
-        # Bio-Formats shows wrong colours for JPEG without chroma subsampling.
-        return bytes(imagecodecs.jpeg8_encode(tile, JPEG_QUALITY, subsampling="420"))
+        # RGB, as Aperio stores it: subsampled chroma steps at every tile border, and Bio-Formats
+        # shows wrong colours for YCbCr without subsampling.
+        return bytes(
+            imagecodecs.jpeg8_encode(
+                tile, _jpeg_quality(tile), colorspace="rgb", outcolorspace="rgb", subsampling="444"
+            )
+        )
 
     def _decode(self, data: bytes | None) -> Any:
         if data is None:
@@ -202,6 +206,10 @@ class SlideWriter:
     def _assemble(self) -> None:
         ome = self.path.stem.lower().endswith(".ome")
         blank = self._encode(self._glass)
+        codec: dict[str, Any] = {"compression": "zlib", "predictor": True}
+        if not self.lossless:
+            rgb = {"outcolorspace": "rgb"}
+            codec = {"compression": "jpeg", "compressionargs": rgb, "subsampling": (1, 1)}
         with atomic(self.path) as partial, tifffile.TiffWriter(partial, bigtiff=True) as file:
             for level, (width, height) in enumerate(self._sizes):
                 options: dict[str, Any] = {"subfiletype": 1}
@@ -219,10 +227,9 @@ class SlideWriter:
                     dtype=np.uint8,
                     tile=(TILE, TILE),
                     photometric="rgb",
-                    compression="zlib" if self.lossless else "jpeg",
-                    predictor=self.lossless,
                     software=f"vstain {__version__}",
                     metadata=None,
+                    **codec,
                     **options,
                 )
 
@@ -236,6 +243,12 @@ class SlideWriter:
             np.uint8, (height, width, 3), (1, 1, 1, height, width, 3), axes="YXS", **stated
         )
         return xml.tostring(declaration=True)
+
+
+def _jpeg_quality(tile: Pixels) -> int:
+    """The smoother a tile, the more JPEG's blocks show in it, and the less a high quality costs."""
+    step = np.abs(tile[::8].astype(np.int16) - tile[1::8]).mean()
+    return 98 if step < 3 else 95 if step < 8 else 90
 
 
 def _padded(tile: Pixels) -> Pixels:
