@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from vstain.align.features import correlation, density, shrink, structure
 from vstain.align.matching import chance_variance, match, node_shape
-from vstain.align.smoothing import fit, unfold
+from vstain.align.smoothing import fit, spread, unfold
 from vstain.errors import VstainError
+from vstain.hardware import full_precision
 from vstain.warps import inside, warp
 
 SMALLEST = 32
@@ -32,14 +32,14 @@ class Alignment:
     """(B, 2, h, w): displacements in pixels, on a grid from corner to corner of the image."""
     size: tuple[int, int]
     quality: Tensor
-    """(B,): the aligned images' correlation, averaged over scales. Unrelated images give about 0."""
+    """(B,): the aligned images' correlation, averaged over scales. Chance gives under 0.1."""
     matched: Tensor
     """(B,): the share of the overlap that matches beyond chance, at the scale where most does."""
 
     @property
     def field(self) -> Tensor:
         """(B, 2, H, W), for `vstain.warps.warp(moving, field)`."""
-        return _spread(self.nodes, self.size)
+        return spread(self.nodes, self.size)
 
 
 @torch.no_grad()
@@ -55,13 +55,13 @@ def align(fixed: Tensor, moving: Tensor, finest: int = 512) -> Alignment:
             f"Expected two batches of one shape (B, 3, H, W), at least {SMALLEST} px a side, "
             f"got {tuple(fixed.shape)} and {tuple(moving.shape)}."
         )
-    with torch.autocast(fixed.device.type, enabled=False):
+    with full_precision(fixed):
         ours, theirs = pyramid(density(fixed), finest), pyramid(density(moving), finest)
         found = align_pyramids(ours, theirs, (fixed.shape[2], fixed.shape[3]))
         unmoved = _quality(ours, theirs, torch.zeros_like(found.nodes), found.size)
     better = (found.quality > (unmoved + 0.02).clamp(min=0.1)) | (found.matched > 0.3)
-    quality = torch.where(better, found.quality, unmoved)
-    return replace(found, nodes=found.nodes * better.view(-1, 1, 1, 1), quality=quality)
+    nodes = found.nodes * better.view(-1, 1, 1, 1)
+    return replace(found, nodes=nodes, quality=torch.where(better, found.quality, unmoved))
 
 
 def align_pyramids(fixed: list[Tensor], moving: list[Tensor], size: tuple[int, int]) -> Alignment:
@@ -69,27 +69,32 @@ def align_pyramids(fixed: list[Tensor], moving: list[Tensor], size: tuple[int, i
     nodes = fixed[0].new_zeros(len(fixed[0]), 2, 2, 2)
     shares = nodes.new_zeros(len(fixed), len(nodes))
     for level, (ours, theirs) in enumerate(zip(fixed, moving, strict=True)):
-        rows, columns = node_shape(*ours.shape[2:])
-        nodes, scale = _spread(nodes, (rows, columns)), _scale(ours, size)
+        nodes = spread(nodes, node_shape(*ours.shape[2:]))
         # The costly levels can only match where the one before did.
         go_on = (shares[level - 1] > 0.1) | (level < _COARSE_LEVELS)
         if go_on.any():
-            refined, shares[level, go_on] = _refine(
-                ours[go_on], theirs[go_on], nodes[go_on] / scale, level == 0
+            nodes[go_on], shares[level, go_on] = refine(
+                ours[go_on], theirs[go_on], nodes[go_on], size, first=level == 0
             )
-            spacing = (size[0] - 1) / (rows - 1), (size[1] - 1) / (columns - 1)
-            nodes[go_on] = unfold(refined * scale, spacing)
     return Alignment(nodes, size, _quality(fixed, moving, nodes, size), shares.amax(dim=0))
+
+
+def quality(fixed: Tensor, moving: Tensor) -> Tensor:
+    """(B,): `Alignment.quality` of two batches of images as they lie."""
+    ours, theirs = (pyramid(density(images), 256) for images in (fixed, moving))
+    return _quality(ours, theirs, fixed.new_zeros(len(fixed), 2, 2, 2), (1, 1))
+
+
+def similarity(fixed: Tensor, moving: Tensor, nodes: Tensor, size: tuple[int, int]) -> Tensor:
+    """(B,): the correlation of one level of the pyramids, under `nodes`."""
+    return correlation(*_overlap(fixed, moving, nodes / _scale(fixed, size)))
 
 
 def _quality(
     fixed: list[Tensor], moving: list[Tensor], nodes: Tensor, size: tuple[int, int]
 ) -> Tensor:
-    scores = [
-        correlation(*_overlap(ours, theirs, nodes / _scale(ours, size)))
-        for ours, theirs in zip(fixed[:_COARSE_LEVELS], moving, strict=False)
-    ]
-    return torch.stack(scores).mean(dim=0).clamp(min=0)
+    levels = zip(fixed[:_COARSE_LEVELS], moving, strict=False)
+    return torch.stack([similarity(*level, nodes, size) for level in levels]).mean(dim=0).clamp(0)
 
 
 def pyramid(densities: Tensor, finest: int) -> list[Tensor]:
@@ -105,27 +110,29 @@ def pyramid(densities: Tensor, finest: int) -> list[Tensor]:
     return levels[::-1]
 
 
-def _refine(fixed: Tensor, moving: Tensor, start: Tensor, first: bool) -> tuple[Tensor, Tensor]:
-    """One level's nodes, and the share of each image that matched."""
+def refine(
+    fixed: Tensor, moving: Tensor, nodes: Tensor, size: tuple[int, int], first: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Better nodes from one level of the pyramids, and the share of each image that matched."""
+    (rows, columns), scale = node_shape(*fixed.shape[2:]), _scale(fixed, size)
+    start = spread(nodes, (rows, columns)) / scale
     chance, change = chance_variance(fixed, moving), torch.zeros_like(start)
-    shares = []
+    passes = []
     for radius, window, bend in _FIRST_PASSES if first else _PASSES:
         found = match(*_overlap(fixed, moving, start + change), chance, radius, window)
         change = fit(change + found.shift, found.precision, change, 4.0 if first else 1.0, bend)
-        total = found.texture.sum(dim=(1, 2, 3)) + 1e-6
-        shares.append((found.confidence * found.texture).sum(dim=(1, 2, 3)) / total)
-    return start + change, shares[-3]
+        passes.append(found)
+    wide = passes[-len(_PASSES)]
+    matched, total = ((wide.texture * part).sum(dim=(1, 2, 3)) for part in (wide.confidence, 1))
+    spacing = (size[0] - 1) / (rows - 1), (size[1] - 1) / (columns - 1)
+    return unfold((start + change) * scale, spacing), matched / (total + 1e-6)
 
 
 def _overlap(fixed: Tensor, moving: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
     """Both maps on the fixed grid, and blank where the moving image does not reach."""
-    field = _spread(nodes, (fixed.shape[2], fixed.shape[3]))
+    field = spread(nodes, (fixed.shape[2], fixed.shape[3]))
     valid = inside(field)
     return fixed * valid, warp(moving, field) * valid
-
-
-def _spread(nodes: Tensor, size: tuple[int, int]) -> Tensor:
-    return F.interpolate(nodes, size, mode="bilinear", align_corners=True)
 
 
 def _scale(level: Tensor, size: tuple[int, int]) -> Tensor:

@@ -12,7 +12,7 @@ def density(images: Tensor) -> Tensor:
     """(B, 3, H, W) in [-1, 1] -> (B, 2, H, W): the optical density of red and of green.
 
     Haematoxylin and DAB absorb red and eosin does not, so red shows nuclei in either stain.
-    Green shows all tissue. Pure black is what a scanner or an editor fills with, and counts as glass.
+    Green shows all tissue. Pure black is a scanner's or an editor's fill, and counts as glass.
     """
     light = (images.float() + 1) / 2
     light = torch.where(light.amax(dim=1, keepdim=True) < 0.02, 1.0, light[:, :2])

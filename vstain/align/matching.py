@@ -13,8 +13,6 @@ from torch.nn import functional as F
 from vstain.align.features import bell
 
 CELL = 8
-_GAIN = 1.0
-_MARGIN = 0.0
 
 
 @dataclass(frozen=True)
@@ -76,9 +74,9 @@ def match(fixed: Tensor, moving: Tensor, chance: Tensor, radius: int, window: fl
     xx, yy = xx + 0.05, yy + 0.05
     precision = torch.stack([yy, -xy, -xy, xx], dim=1) / (xx * yy - xy.square())[:, None]
     luck = math.sqrt(2 * math.log(len(shifts))) - 0.3  # The best of so many tries, by chance.
-    confidence = ((best - luck - _MARGIN) / 1.5).clamp(0, 1).square()
+    confidence = ((best - luck) / 1.5).clamp(0, 1).square()
     # Windows overlap, and each pixel's evidence must count once.
-    precision = precision * confidence * (CELL / window) ** 2 * _GAIN
+    precision = precision * confidence * (CELL / window) ** 2
     return Matches(mean, precision.unflatten(1, (2, 2)), confidence, texture)
 
 

@@ -1,4 +1,4 @@
-"""From scattered matches to a smooth field without folds. Fields here are (B, 2, h, w), on nodes."""
+"""From scattered matches to a smooth field without folds. Fields are (B, 2, h, w), on nodes."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,24 @@ from vstain.align.features import bell, blur
 _BENDS = ((2.0, 0.4), (4.0, 1.0), (8.0, 1.5))
 """The prior's length scales, in nodes, each with its typical displacement, in pixels."""
 _MOST_STRAIN = 0.4
+
+
+def spread(nodes: Tensor, size: tuple[int, int]) -> Tensor:
+    """The same displacements on another grid between the same corners, such as every pixel."""
+    return F.interpolate(nodes, size, mode="bilinear", align_corners=True)
+
+
+def trend(nodes: Tensor, sigma: float) -> Tensor:
+    """The field blurred over `sigma` nodes, with its affine part kept to the very edge."""
+    planes = _planes(nodes)
+    affine = (nodes.flatten(2) @ torch.linalg.pinv(planes.T) @ planes.T).view_as(nodes)
+    return affine + blur(nodes - affine, sigma)
+
+
+def _planes(like: Tensor) -> Tensor:
+    """(h * w, 3): the basis of affine fields."""
+    y, x = (torch.arange(side, device=like.device) - (side - 1) / 2 for side in like.shape[2:])
+    return F.pad(torch.cartesian_prod(y, x) / max(like.shape[2:]), (0, 1), value=1.0)
 
 
 def fit(target: Tensor, precision: Tensor, start: Tensor, affine: float, bend: float) -> Tensor:
@@ -28,12 +46,11 @@ def fit(target: Tensor, precision: Tensor, start: Tensor, affine: float, bend: f
 
 
 def _prior(like: Tensor, affine: float, bend: float) -> Callable[[Tensor], Tensor]:
-    y, x = (torch.arange(side, device=like.device) - (side - 1) / 2 for side in like.shape[2:])
+    y, x = (torch.arange(float(side), device=like.device) for side in like.shape[2:])
     kernels = [
         (bell(y, y, length) * (bend * size) ** 2, bell(x, x, length)) for length, size in _BENDS
     ]
-    slopes = torch.cartesian_prod(y, x) / max(like.shape[2:])
-    planes = affine * F.pad(slopes, (0, 1), value=1.0)
+    planes = affine * _planes(like)
 
     def covariance(values: Tensor) -> Tensor:
         result = (values.flatten(2) @ planes @ planes.T).view_as(values)

@@ -1,7 +1,7 @@
 """Running many small tensor jobs on all cores."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -12,7 +12,9 @@ Result = TypeVar("Result")
 _MOST_WORKERS = 8
 
 
-def in_parallel(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+def in_parallel(
+    work: Callable[[Job], Result], jobs: Iterable[Job]
+) -> Generator[Result, None, None]:
     """`map`, on as many threads as torch has, looking only a few jobs ahead.
 
     The tensors are too small for torch to share one among cores, so each job gets one core.

@@ -1,12 +1,15 @@
 """Why a pair is unfit for training. Nothing here looks at how much DAB there is."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from vstain.align.section import pen
 from vstain.images import Pixels
-from vstain.slide.tissue import Mask, ink_mask, tissue_mask
+from vstain.slide.tissue import Mask, tissue_mask
 
 _SIDE, _CELL = 128, 8
 _SHARP = 0.2
@@ -14,31 +17,32 @@ _ROUNDING = 0.3
 """What rounding to 8 bits adds to the mean square of the fine detail."""
 
 
-def flaw(pixels: Pixels, stain: str, enlarged: float = 1.0) -> str:
-    """The reason not to use one image, or "". `enlarged` is how far it was scaled up."""
+def fault(he: Pixels, ihc: Pixels, valid: Mask, enlarged: Sequence[float] = (1, 1)) -> str:
+    """The reason not to use a registered pair, or "". `enlarged` is how far each was scaled up."""
+    if valid.mean() < 0.5:
+        return "little overlap"
+    if flaw := _flaw(he, "H&E", enlarged[0]) or _flaw(ihc, "IHC", enlarged[1]):
+        return flaw
+    ours, theirs = _small(he), _small(ihc)
+    differs = (_occupied(ours) & _empty(theirs)) | (_empty(ours) & _occupied(theirs))
+    return "mismatched: tissue against glass" if differs.mean() > 0.4 else ""
+
+
+def _flaw(pixels: Pixels, stain: str, enlarged: float) -> str:
     small = _small(pixels)
     if _occupied(small).mean() < 0.05:
         return f"blank {stain}"
-    # The darkest DAB is nearly black too, but stays brown, and is broken up by cell borders.
-    ink = ink_mask(small) & (small[..., 0].astype(np.int16) - small[..., 2] < 8)
-    if ndimage.binary_opening(ink, np.ones((4, 4))).mean() > 0.02:
+    if pen(small).mean() > 0.02:
         return f"inked {stain}"
     return f"blurred {stain}" if sharpness(pixels, enlarged) < _SHARP else ""
-
-
-def disagreement(he: Pixels, ihc: Pixels, valid: Mask) -> str:
-    """The reason not to use a registered pair, or ""."""
-    if valid.mean() < 0.5:
-        return "little overlap"
-    differs = _occupied(_small(he)) != _occupied(_small(ihc))
-    return "mismatched: tissue against glass" if differs.mean() > 0.4 else ""
 
 
 def sharpness(pixels: Pixels, enlarged: float = 1.0) -> float:
     """Detail at about 1 px over detail at about 4 px, whatever the contrast."""
     grey = Image.fromarray(pixels).convert("L").convert("F")
     if enlarged > 1:
-        grey = grey.resize((round(grey.width / enlarged), round(grey.height / enlarged)))
+        width, height = (max(16, round(side / enlarged)) for side in grey.size)
+        grey = grey.resize((width, height))
     # Averaging four pixels first keeps sensor noise and JPEG blocks from passing for detail.
     fine, coarse = (ndimage.laplace(np.asarray(grey.reduce(factor))) for factor in (2, 8))
     return float(
@@ -51,10 +55,16 @@ def _small(pixels: Pixels) -> Pixels:
 
 
 def _occupied(small: Pixels) -> Mask:
-    """The cells of a 16 x 16 grid that hold tissue. The palest is told from glass by its texture."""
+    """The cells of a 16 x 16 grid that surely hold tissue, by its darkness or its texture."""
     return (_cells(tissue_mask(small)).mean(axis=(1, 3)) > 0.02) | (
         _cells(small[..., 1]).std(axis=(1, 3)) > 2.5
     )
+
+
+def _empty(small: Pixels) -> Mask:
+    """The cells that are surely glass. Negative stroma can be flat, and only a little darker."""
+    light = _cells(small[..., 1]).mean(axis=(1, 3))
+    return ~_occupied(small) & (light > np.quantile(light, 0.98) - 4)
 
 
 def _cells(plane: NDArray[np.uint8] | Mask) -> NDArray[np.float32]:

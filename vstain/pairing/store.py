@@ -1,10 +1,10 @@
 """A training set on disk, written so that it can be interrupted and resumed.
 
 Work comes in units, such as one pair of tiles or one block of a slide. A hidden journal gets a line
-for each finished unit. `pairs.json` is written last, and marks the set as finished.
+for each finished unit. `pairs.json` is written last, and marks the set as finished. Until then
+the H&E folder has another name, so that the set cannot pass for two plain folders of tiles either.
 """
 
-import hashlib
 import json
 import shutil
 from collections import Counter, defaultdict
@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median_high
-from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
+from vstain.align.folder import claim
+from vstain.data.manifest import FACTS, FORMAT_VERSION, MANIFEST
+from vstain.data.pairs import PairSet
 from vstain.errors import VstainError
 from vstain.files import atomic, write_json, write_text
 from vstain.images import Pixels, write_image
@@ -25,8 +26,8 @@ from vstain.pairing.sheet import contact_sheet
 from vstain.slide.tissue import Mask
 from vstain.tables import write_table
 
-FORMAT_VERSION = 1
-_JOURNAL, _LOCK = ".journal.jsonl", ".lock"
+_JOURNAL, _UNFINISHED = ".journal.jsonl", "he.unfinished"
+_HEADER = json.dumps({"format_version": FORMAT_VERSION})
 _COLUMNS = ("name", "he", "ihc", "mask", "patient", "split", "label")
 _FIGURES = ("quality", "shift", "valid", "slide", "x", "y")
 
@@ -64,43 +65,11 @@ class PairsReport:
         return dict(Counter(record.reason for record in self.dropped))
 
 
-def fingerprint(*parts: object) -> str:
-    """Changes when any part does. A file stands for its place, size and time of change."""
-    described = [
-        (str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns)
-        if isinstance(part, Path)
-        else part
-        for part in parts
-    ]
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:24]
-
-
 @contextmanager
 def open_store(folder: Path, job: str) -> Iterator["Store"]:
     """Claim an empty folder, or one that the same `job` has written to."""
-    journal, header = folder / _JOURNAL, json.dumps({"format_version": FORMAT_VERSION, "job": job})
-    folder.mkdir(parents=True, exist_ok=True)
-    if journal.is_file():
-        with journal.open(encoding="utf-8") as file:
-            ours = file.readline().strip() == header
-    else:
-        ours = all(path.name.startswith(".") for path in folder.iterdir())
-    if not ours:
-        raise VstainError(
-            f"{folder} holds other files, or a set made from other inputs or options. "
-            "Choose a new or empty folder."
-        )
-    lock = FileLock(folder / _LOCK, timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise VstainError(f"Another process is writing {folder}.") from None
-    try:
-        if not journal.exists():
-            write_text(journal, header + "\n")
+    with claim(folder, job, spare=("dropped.csv", "overlays")):
         yield Store(folder)
-    finally:
-        lock.release()
 
 
 class Store:
@@ -110,24 +79,32 @@ class Store:
         self.folder = folder
         self._units: dict[str, list[Record]] = {}
         self._wanted: dict[str, None] = {}
-        self._files: set[str] = set()
+        self._owners: dict[str, str] = {}
         journal = folder / _JOURNAL
-        whole, _, torn = journal.read_text(encoding="utf-8").rpartition("\n")
-        if torn:
-            write_text(journal, whole + "\n")
-        for line in whole.split("\n")[1:]:
-            unit, records = json.loads(line)
+        text = journal.read_text(encoding="utf-8") if journal.exists() else ""
+        lines = text.split("\n")[:-1]  # What follows the last line end was cut short.
+        lines = lines if lines[:1] == [_HEADER] else [_HEADER]
+        write_text(journal, "\n".join(lines) + "\n")
+        for unit, records in map(json.loads, lines[1:]):
             self._remember(unit, [Record(**record) for record in records])
 
     def needs(self, unit: str) -> bool:
         """Count a unit as part of the set, and say whether it is still to be made."""
         self._wanted[unit] = None
-        if unit in self._units and all(
-            (self.folder / name).is_file() for name in _files(self._units[unit])
-        ):
-            return False
-        (self.folder / "pairs.json").unlink(missing_ok=True)
-        return True
+        records = self._units.get(unit)
+        return records is None or not all(self._path(name).is_file() for name in _files(records))
+
+    def begin(self) -> None:
+        """Mark the set as unfinished, before anything in it changes."""
+        if (self.folder / "he").exists():
+            (self.folder / "he").rename(self.folder / _UNFINISHED)
+        for name in (MANIFEST, FACTS):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _path(self, name: str) -> Path:
+        first, _, rest = name.partition("/")
+        hidden = first == "he" and not (self.folder / "he").exists()
+        return self.folder / (_UNFINISHED if hidden else first) / rest
 
     def forget(self, units: Iterable[str]) -> None:
         for unit in units:
@@ -143,10 +120,10 @@ class Store:
             mask=f"mask/{record.name}.png",
         )
         if isinstance(he, Path):
-            with atomic(self.folder / record.he) as partial:
+            with atomic(self._path(record.he)) as partial:
                 shutil.copyfile(he, partial)
         else:
-            write_image(self.folder / record.he, he)
+            write_image(self._path(record.he), he)
         write_image(self.folder / record.ihc, ihc)
         write_image(self.folder / record.mask, valid.astype(np.uint8) * np.uint8(255))
         return record
@@ -158,14 +135,17 @@ class Store:
 
     def _remember(self, unit: str, records: list[Record]) -> None:
         self._units[unit] = records
-        self._files.update(_files(records))
+        for name in _files(records):
+            if (earlier := self._owners.get(name, unit)) != unit:
+                self._units.pop(earlier, None)  # Its files have been written over.
+            self._owners[name] = unit
 
-    def finish(self, facts: dict[str, Any], failed: dict[str, str], keep_all: bool) -> PairsReport:
-        """Write the tables, the contact sheet and, last, `pairs.json` with `facts` in it."""
-        (self.folder / "pairs.json").unlink(missing_ok=True)
+    def finish(self, about: PairSet, failed: dict[str, str], keep_all: bool) -> PairsReport:
+        """Write the tables, the contact sheet and, last, `pairs.json` with the facts `about` it."""
+        self.begin()
         records = [record for unit in self._wanted for record in self._units[unit]]
-        for name in self._files - set(_files(records)):
-            (self.folder / name).unlink(missing_ok=True)
+        for name in self._owners.keys() - _files(records):
+            self._path(name).unlink(missing_ok=True)
         records = records if keep_all else _without_outliers(records)
         kept = [record for record in records if not record.reason]
         report = PairsReport(self.folder, kept, [one for one in records if one.reason], failed)
@@ -176,7 +156,6 @@ class Store:
                 "No pair is fit for training: "
                 f"{'; '.join([*causes, *failed.values()]) or 'no tissue was found'}"
             )
-        self._table("manifest.csv", _COLUMNS + _FIGURES, kept)
         ranked = sorted(kept, key=lambda record: record.quality or 0)
         shown = [
             ranked[i] for i in np.unique(np.linspace(0, len(kept) - 1, 24).round().astype(int))
@@ -184,12 +163,15 @@ class Store:
         contact_sheet(
             self.folder / "contact_sheet.png",
             [
-                (f"{one.quality:.2f}  {one.name}", self.folder / one.he, self.folder / one.ihc)
+                (f"{one.quality:.2f}  {one.name}", self._path(one.he), self._path(one.ihc))
                 for one in shown
             ],
         )
+        (self.folder / _UNFINISHED).rename(self.folder / "he")
+        self._table(MANIFEST, _COLUMNS + _FIGURES, kept)
+        facts = {key: getattr(about, key) for key in ("name", "marker", "licence", "mpp")}
         counts = {"pairs": len(kept), "dropped": report.reasons, "failed": sorted(failed)}
-        write_json(self.folder / "pairs.json", {"format_version": FORMAT_VERSION} | facts | counts)
+        write_json(self.folder / FACTS, {"format_version": FORMAT_VERSION} | facts | counts)
         return report
 
     def _table(self, name: str, columns: Sequence[str], records: list[Record]) -> None:

@@ -1,22 +1,24 @@
 """Registering pairs of tiles that show about the same field."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 from torch import Tensor
 
 from vstain.align.dense import SMALLEST, align
+from vstain.align.folder import fingerprint
 from vstain.align.pixels import to_batch, to_pixels
 from vstain.align.workers import in_parallel
 from vstain.console import progress_bar
 from vstain.data.pairs import Pair
 from vstain.errors import VstainError, some
 from vstain.images import open_image, read_brightfield, read_image
-from vstain.pairing.screening import disagreement, flaw
-from vstain.pairing.store import Record, Store, fingerprint
+from vstain.pairing.screening import fault
+from vstain.pairing.store import Record, Store
 from vstain.slide.tissue import Mask
 from vstain.warps import inside, warp
 
@@ -26,17 +28,19 @@ _BATCH_PIXELS = 8 * 256**2
 
 def add_tiles(store: Store, pairs: Sequence[Pair], keep_all: bool) -> None:
     """Register and store every pair that the store does not have yet."""
-    pairs = [pair for pair in pairs if store.needs(_unit(pair))]
+    pairs = [pair for pair in pairs if store.needs(_unit(pair, keep_all))]
     with progress_bar() as bar:
         checks = list(bar.track(in_parallel(_size, pairs), len(pairs), description="Checking"))
         if faults := [check for check in checks if isinstance(check, str)]:
             raise VstainError(some(faults, between="\n"))
         sizes = [check for check in checks if not isinstance(check, str)]
+        store.begin()
         task = bar.add_task("Registering", total=len(pairs))
-        for done in in_parallel(partial(_register, store, keep_all), _batches(pairs, sizes)):
-            for pair, record in done:
-                store.commit(_unit(pair), [record])
-            bar.advance(task, len(done))
+        results = in_parallel(partial(_register, store, keep_all), _batches(pairs, sizes))
+        with closing(results):
+            for pair, record in chain.from_iterable(results):
+                store.commit(_unit(pair, keep_all), [record])
+                bar.advance(task)
 
 
 def measured(record: Record, quality: float, field: Tensor, valid: Mask) -> Record:
@@ -46,8 +50,8 @@ def measured(record: Record, quality: float, field: Tensor, valid: Mask) -> Reco
     return replace(record, quality=round(quality, 3), shift=round(shift, 1), valid=round(share, 3))
 
 
-def _unit(pair: Pair) -> str:
-    return fingerprint(pair, pair.he, pair.ihc, pair.mask)
+def _unit(pair: Pair, keep_all: bool) -> str:
+    return fingerprint(pair, pair.he, pair.ihc, pair.mask, keep_all)
 
 
 def _size(pair: Pair) -> tuple[int, int] | str:
@@ -88,11 +92,10 @@ def _register(store: Store, keep_all: bool, pairs: list[Pair]) -> list[tuple[Pai
     for index, pair in enumerate(pairs):
         he, ihc, valid = hes[index], to_pixels(warped[index]), masks[index]
         if pair.mask:
-            valid &= np.asarray(open_image(pair.mask).convert("L")) > 127
+            valid &= np.asarray(open_image(pair.mask).convert("L")) > 0
         record = Record(pair.name, pair.patient or "", pair.split or "", pair.label or "")
         record = measured(record, float(found.quality[index]), fields[index], valid)
         if not keep_all:
-            reason = flaw(he, "H&E") or flaw(ihcs[index], "IHC") or disagreement(he, ihc, valid)
-            record = replace(record, reason=reason)
+            record = replace(record, reason=fault(he, ihc, valid))
         done.append((pair, record if record.reason else store.save(record, pair.he, ihc, valid)))
     return done

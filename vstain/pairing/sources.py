@@ -1,0 +1,82 @@
+"""What `make_pairs` is given, as lists of pairs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vstain.align.points import number
+from vstain.console import say
+from vstain.data.manifest import Manifest
+from vstain.data.pairs import Pair, PairSet
+from vstain.data.reading import _with_patient, read_pairs
+from vstain.errors import VstainError
+from vstain.images import match_folders
+from vstain.slide.reader import open_slide
+from vstain.tables import read_table
+
+
+@dataclass(frozen=True)
+class SlidePair:
+    pair: Pair
+    he_mpp: float | None = None
+    ihc_mpp: float | None = None
+
+
+def tile_set(folders: Sequence[Path], marker: str | None) -> PairSet:
+    """Two folders of tiles, or one data set."""
+    if len(folders) == 1:
+        found = read_pairs(folders[0], marker=marker)
+    else:
+        matched = match_folders(*folders).items()
+        found = PairSet([Pair(name, *files) for name, files in matched], marker=marker)
+    return replace(found, pairs=_named_safely(found.pairs))
+
+
+def two_slides(
+    he: Path, ihc: Path, he_mpp: float | None, ihc_mpp: float | None, mpp: float | None
+) -> SlidePair:
+    """An H&E that states no pixel size is taken to have the set's `mpp`, if that was given."""
+    with open_slide(he, he_mpp) as slide:
+        if slide.mpp is None and mpp:
+            say(f"{he} states no usable pixel size: taking {mpp} µm/px. --he-mpp gives another.")
+            he_mpp = mpp
+        else:
+            slide.require_mpp("--he-mpp, or with --mpp to cut it at its own scale")
+    return SlidePair(*_named_safely([Pair(he.stem.removesuffix(".ome"), he, ihc)]), he_mpp, ihc_mpp)
+
+
+def slide_table(path: Path, he_mpp: float | None, ihc_mpp: float | None) -> list[SlidePair]:
+    """A manifest whose files are slides. Its he_mpp and ihc_mpp cells come before the arguments."""
+    pairs = _named_safely(Manifest().read(path).pairs)
+
+    def sizes(column: str, default: float | None) -> list[float | None]:
+        try:
+            rows = read_table(path, [column])
+        except VstainError:  # The table was read above, so it only lacks this optional column.
+            return [default] * len(pairs)
+        return [number(row, column) if row.cells[column] else default for row in rows]
+
+    columns = zip(pairs, sizes("he_mpp", he_mpp), sizes("ihc_mpp", ihc_mpp), strict=True)
+    return [SlidePair(*row) for row in columns]
+
+
+def with_patients(pairs: Sequence[Pair], patient: str | None, pattern: str | None) -> list[Pair]:
+    if patient and pattern:
+        raise VstainError("Give --patient or --patient-pattern, not both.")
+    if pattern:
+        return [_with_patient(pair, pattern) for pair in pairs]
+    return [replace(pair, patient=patient or pair.patient) for pair in pairs]
+
+
+def _named_safely(pairs: Sequence[Pair]) -> list[Pair]:
+    """Names become paths within the set, whatever a table called the pairs."""
+    named: dict[str, Pair] = {}
+    for pair in pairs:
+        parts = (
+            part.lstrip(".") for part in re.sub(r'[<>:"|?*\\\x00-\x1f]', "_", pair.name).split("/")
+        )
+        safe = replace(pair, name="/".join(filter(None, parts)) or "pair")
+        if (other := named.setdefault(safe.name.casefold(), safe)) is not safe:
+            raise VstainError(f"{other.he} and {pair.he} are both named {safe.name}. Rename one.")
+    return list(named.values())
