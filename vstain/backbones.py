@@ -6,7 +6,8 @@ which is recognised by its hash.
 
 import hashlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -78,18 +79,23 @@ def weights_hash(network: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def pretrained(name: str, **options: Any) -> Any:
-    """A frozen timm model with its trained weights. There is no fallback to random ones."""
-    import timm
-
+@contextmanager
+def _from_the_hub(name: str) -> Iterator[None]:
     try:
-        with torch.random.fork_rng(devices=[]):
-            network = timm.create_model(name, pretrained=True, **options)
+        yield
     except Exception as error:
         raise VstainError(
             f"Could not load the pretrained weights {name!r} from the Hugging Face Hub ({error}). "
             "Run once with network access, or leave out the loss or metric that needs them."
         ) from error
+
+
+def pretrained(name: str, **options: Any) -> Any:
+    """A frozen timm model with its trained weights. There is no fallback to random ones."""
+    import timm
+
+    with _from_the_hub(name), torch.random.fork_rng(devices=[]):
+        network = timm.create_model(name, pretrained=True, **options)
     return network.eval().requires_grad_(False)
 
 
@@ -103,24 +109,33 @@ def normalised(images: Tensor, network: Any) -> Tensor:
     return (images - mean[:, None, None]) / std[:, None, None]
 
 
-def _lpips(kind: str, trained: Mapping[str, Tensor], device: torch.device) -> nn.Module:
+def _lpips(kind: str, trained: Callable[[str], Tensor], device: torch.device) -> nn.Module:
+    """LPIPS on a backbone whose tensors `trained` gives by torchvision's names."""
     import lpips
 
-    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+    # On the meta device, no time goes into random weights and none can be left in.
+    with warnings.catch_warnings(), torch.device("meta"):
         warnings.simplefilter("ignore", UserWarning)  # lpips uses torchvision's old arguments
-        network = lpips.LPIPS(net=kind, pnet_rand=True, verbose=False)
-    network.net.load_state_dict(
-        {key: trained["features." + key.split(".", 1)[1]] for key in network.net.state_dict()}
-    )
+        network = lpips.LPIPS(net=kind, pretrained=False, pnet_rand=True, verbose=False)
+    trunk = {key: trained("features." + key.split(".", 1)[1]) for key in network.net.state_dict()}
+    network.net.load_state_dict(trunk, assign=True)
+    linear = Path(lpips.__file__).parent / "weights" / "v0.1" / f"{kind}.pth"
+    network.load_state_dict(torch.load(linear, "cpu", weights_only=True), strict=False, assign=True)
     return frozen_on(network, device)
 
 
 @cache
 def lpips_vgg(device: torch.device) -> nn.Module:
     """LPIPS v0.1 on VGG16. Takes two (B, 3, H, W) images in [-1, 1] and gives (B, 1, 1, 1)."""
-    return _lpips("vgg", pretrained(VGG16).state_dict(), device)
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    with _from_the_hub(VGG16):
+        weights = safe_open(hf_hub_download(f"timm/{VGG16}", "model.safetensors"), "pt")
+    return _lpips("vgg", weights.get_tensor, device)
 
 
 def lpips_alex(device: torch.device, files: Sequence[Path] = ()) -> nn.Module:
     """`lpips_vgg` on AlexNet."""
-    return _lpips("alex", torch.load(ALEXNET.find(files), "cpu", weights_only=True), device)
+    weights = torch.load(ALEXNET.find(files), "cpu", weights_only=True)
+    return _lpips("alex", weights.__getitem__, device)

@@ -22,13 +22,17 @@ CUTS = (0.2, 0.4, 0.6)
 """The DAB densities at which 1+, 2+ and 3+ begin."""
 
 
+def _thinned(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    step = max(1, round((pixels.size / 3 / 2**14) ** 0.5))
+    return pixels[::step, ::step]
+
+
 def white_point(pixels: NDArray[np.uint8]) -> Floats:
     """The colour of the glass in an (H, W, 3) image, or 255 where none shows.
 
     It is the median of the brightest twentieth of the light, nearly neutral pixels.
     """
-    step = max(1, round((pixels.size / 3 / 2**14) ** 0.5))
-    sample = np.ascontiguousarray(pixels[::step, ::step].reshape(-1, 3).T)
+    sample = np.ascontiguousarray(_thinned(pixels).reshape(-1, 3).T)
     darkest, brightest = sample.min(axis=0), sample.max(axis=0)
     clear = (darkest >= 160) & (darkest >= 0.88 * brightest)
     if clear.mean() < 0.002:
@@ -47,3 +51,12 @@ def optical_density(pixels: NDArray[np.uint8], white: Floats | None = None) -> F
 def dab_density(pixels: NDArray[np.uint8], white: Floats | None = None) -> Floats:
     """The (H, W) DAB density of a haematoxylin and DAB image. It is never negative."""
     return (optical_density(pixels, white) @ H_DAB[:, 1]).clip(0)
+
+
+def has_eosin(pixels: NDArray[np.uint8]) -> bool:
+    """Whether most stained pixels absorb far more green than haematoxylin and DAB explain."""
+    density = optical_density(_thinned(pixels)).reshape(-1, 3)
+    lengths, residual = np.linalg.norm(density, axis=1), np.cross(DAB, HAEMATOXYLIN)
+    stained = lengths > 0.2
+    pink = density @ residual > 0.15 * lengths * np.linalg.norm(residual)
+    return bool((pink & stained).sum() > stained.sum() / 2 > len(density) / 100)

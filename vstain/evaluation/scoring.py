@@ -19,16 +19,15 @@ from vstain.clinical.blobs import WORKING_MPP, Blobs, estimate_mpp
 from vstain.clinical.cells import Cells, summarise
 from vstain.clinical.nuclei import Detector, Nuclei, Stain
 from vstain.clinical.scores import check_nuclear, count_levels
-from vstain.colour import CUTS, Floats, white_point
+from vstain.colour import CUTS, Floats, has_eosin, white_point
 from vstain.console import progress_bar
-from vstain.errors import VstainError
+from vstain.errors import VstainError, some
 from vstain.files import PathLike
 from vstain.images import (
     FORMATS,
     ImageLike,
     Pixels,
     list_images,
-    match_folders,
     read_brightfield,
     write_image,
 )
@@ -78,6 +77,11 @@ def score(
                 estimated = slide.mpp is None
                 slide.mpp = size = slide.mpp or guess or slide.require_mpp()
                 picture, downsample = slide.thumbnail(_LARGEST_TILE)
+                if has_eosin(picture):
+                    raise VstainError(
+                        f"{slide.path} looks like H&E, whose eosin would be read as DAB. "
+                        "Score a real or virtual IHC image."
+                    )
                 nuclei, dab, white = _detect(slide, picture, downsample, detector, "ihc", bar)
                 count = None if source is None else _count_he(source, slide, detector, bar)
             cells = Cells(nuclei, dab, size, white, cuts, count)
@@ -87,7 +91,7 @@ def score(
                 overlay = export.overlay(picture, cells, downsample)
                 write_image(folder / f"{name}.overlay.png", overlay)
                 export.write_cells(folder / f"{name}.cells.csv", cells)
-                export.write_geojson(folder / f"{name}.geojson", cells)
+                export.write_geojson(folder / f"{name}.cells.geojson", cells)
     if folder:
         table = [_flat(row) for row in rows]
         write_table(folder / "scores.csv", list(table[0]), (list(row.values()) for row in table))
@@ -114,14 +118,33 @@ def _inputs(images: ImageLike, he: ImageLike | None) -> dict[str, tuple[ImageLik
     path = Path(images)
     if not path.is_dir():
         return {path.stem.removesuffix(".ome"): (path, he)}
-    visible = (file for file in sorted(path.rglob("*")) if not file.name.startswith("."))
-    if slide := next((file for file in visible if file.suffix.lower() in _SLIDE_SUFFIXES), None):
-        raise VstainError(f"{slide} is a slide. Score slides one at a time, not as a folder.")
+    files = _images_and_slides(path)
     if he is None:
-        return {name: (file, None) for name, file in list_images(path).items()}
-    if not isinstance(he, str | os.PathLike):
+        return {name: (file, None) for name, file in files.items()}
+    if not (isinstance(he, str | os.PathLike) and Path(he).is_dir()):
         raise VstainError(f"{path} is a folder, so the H&E must be a folder too.")
-    return dict(match_folders(path, Path(he)))
+    sources = _images_and_slides(Path(he))
+    if alone := [file for name, file in files.items() if name not in sources]:
+        raise VstainError(f"{he} has no H&E of the same name as {some(alone)}. Add it.")
+    return {name: (file, sources[name]) for name, file in files.items()}
+
+
+def _images_and_slides(folder: Path) -> dict[str, Path]:
+    slides = [f for f in sorted(folder.rglob("[!.]*")) if f.suffix.lower() in _SLIDE_SUFFIXES]
+    if dicom := next((file for file in slides if file.suffix.lower() == ".dcm"), None):
+        raise VstainError(f"A DICOM slide is many files. Name one of them, such as {dicom}.")
+    listed = [(file.relative_to(folder).with_suffix("").as_posix(), file) for file in slides]
+    if not slides or any(file.suffix.lower() in FORMATS for file in folder.rglob("[!.]*")):
+        listed += list_images(folder).items()
+    found: dict[str, Path] = {}
+    for name, file in listed:
+        # The pictures that `vstain stain` and `vstain score` leave beside slides are not tissue.
+        picture = name.endswith((".tif.preview", ".tiff.preview", ".overlay"))
+        if not picture and found.setdefault(name.removesuffix(".ome"), file) != file:
+            raise VstainError(f"Two files in {folder} are named {name}. Remove one.")
+    if not found:
+        raise VstainError(f"{folder} holds only overlays and previews. Name the folder of stains.")
+    return found
 
 
 def _output_folder(out: Path, *inputs: ImageLike | None) -> Path:
