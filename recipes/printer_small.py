@@ -1,12 +1,17 @@
-"""A narrow PRINTER on small crops, which learns in minutes on a CPU."""
+"""A narrow PRINTER on small crops, which learns in minutes on a CPU.
+
+Three things differ from the paper besides size. Instance norm is off, because on small crops it
+hides how dark a nucleus is. Block matching starts the registration. A correlation term ties the
+output's structure to the H&E's, in place of the identity and VGG terms, which cost too much.
+"""
 
 extends = ["printer"]
 
 model = dict(
-    translator=dict(width=16, blocks=4),
+    translator=dict(width=16, blocks=4, norm=False),
     style=dict(count=16, queue=128, width=8, hidden=32),
 )
-registration = dict(down=[16, 32, 32], up=[32, 32, 16], shrink=4, search=32, integration_steps=5)
+registration = dict(down=[16, 32, 32], up=[32, 32, 16], shrink=4, search=24, integration_steps=5)
 
 data = dict(crop=128, flips=True)
 
@@ -14,12 +19,13 @@ stages = dict(
     translator=dict(
         epochs=None,
         steps=20_000,
-        batch_size=2,
+        batch_size=1,
         optimizer=dict(lr=1e-3, betas=(0.8, 0.99)),
         schedule=dict(warmup=0.02, decay=0.6),
         ema=0.99,
         losses=dict(
             content=dict(weight=0.1, patches=128, width=64),
+            structure=dict(type="local_correlation", view="content", shrinks=[1], weight=0.03),
             identity=None,
             perceptual=None,
             adversarial=dict(weight=0.02, discriminator=dict(width=16, antialias=False)),

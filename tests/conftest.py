@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,22 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """Tiny networks gain nothing from threads, and the test workers already fill the cores."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def sections(tmp_path_factory):
+    """A synthetic training set of eight 64 px pairs."""
+    from vstain.synthetic import write_sections
+
+    root = tmp_path_factory.mktemp("sections")
+    write_sections(root, 8, side=64)
+    return root

@@ -9,6 +9,7 @@ __version__ = "0.1.0.dev0"
 
 # Public names and their homes. They load on first use, so `import vstain` does not wait for torch.
 _HOMES = {
+    "Sampling": "vstain.sampling",
     "Stainer": "vstain.stainer",
     "build": "vstain.factory",
     "from_pretrained": "vstain.factory",

@@ -70,7 +70,8 @@ class Translator(nn.Module, ABC):
     """
 
     taps: dict[str, int]
-    """The channels of each named feature map, in order. The last map is the content."""
+    """The channels of each named feature map, in order. The last map is the content. Recipes
+    count on the first three: `input`, `stem_conv` and `stem`."""
     multiple: int
     """Sides are padded to a multiple of this."""
     halo: int

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, TypeVar, get_type_hints
 
 from mmengine.registry import Registry
-from pydantic import create_model
+from pydantic import NonNegativeFloat, create_model
 
 from vstain.errors import VstainError, unknown
 from vstain.options import Options
@@ -41,9 +41,10 @@ def plugins() -> dict[str, ModuleType]:
 class Components(Registry):
     """An mmengine registry that builds its own keys only, never a dotted path."""
 
-    def __init__(self, kind: str, home: str) -> None:
+    def __init__(self, kind: str, home: str, common: type[Options] = Options) -> None:
+        """`common` has the options that every spec takes, and that the caller applies itself."""
         super().__init__(kind, scope="vstain")
-        self.home = home
+        self.home, self.common = home, common
 
     def register(self, key: str) -> Callable[[Component], Component]:
         """A class decorator that adds a component under `key`."""
@@ -75,7 +76,7 @@ class Components(Registry):
                 f"The {self.name} {given} needs a type: one of {', '.join(self.classes())}."
             )
         key = given.pop("type")
-        checked = _options(self.get(key)).check(given, f"The {self.name} {key!r}")
+        checked = _options(self.get(key), self.common).check(given, f"The {self.name} {key!r}")
         return {"type": key, **checked.model_dump(mode="json")}
 
     def build(self, cfg: Mapping[str, Any], *args: Any, **derived: Any) -> Any:
@@ -83,18 +84,23 @@ class Components(Registry):
         options = self.resolve(cfg)
         component = self.get(options.pop("type"))
         wanted = inspect.signature(component).parameters
-        return component(**options, **{name: derived[name] for name in derived if name in wanted})
+        given = options | derived
+        return component(**{name: given[name] for name in given if name in wanted})
 
 
 @cache
-def _options(component: Any) -> type[Options]:
+def _options(component: Any, common: type[Options]) -> type[Options]:
     hints = get_type_hints(component.__init__, include_extras=True)
     fields: dict[str, Any] = {
         name: (hints.get(name, Any), ... if option.default is option.empty else option.default)
         for name, option in inspect.signature(component).parameters.items()
         if option.kind is option.POSITIONAL_OR_KEYWORD
     }
-    return create_model(component.__name__, __base__=Options, **fields)
+    return create_model(component.__name__, __base__=common, **fields)
+
+
+class _Weighted(Options):
+    weight: NonNegativeFloat = 1
 
 
 TOKENIZERS = Components("tokenizer", "vstain.components.tokenizers")
@@ -103,7 +109,7 @@ HEADS = Components("head", "vstain.components.heads")
 STYLES = Components("style quantizer", "vstain.components.style")
 REGISTRATIONS = Components("registration net", "vstain.components.registration")
 DISCRIMINATORS = Components("discriminator", "vstain.components.discriminators")
-LOSSES = Components("loss", "vstain.training.losses")
+LOSSES = Components("loss", "vstain.training.losses", _Weighted)
 DATASETS = Components("dataset", "vstain.data.layouts")
 METRICS = Components("metric", "vstain.metrics")
 

@@ -38,6 +38,7 @@ class Data(Options):
     licence: Text | None = None
     mpp: PositiveFloat | None = None
     patient_pattern: str | None = None
+    labels: Text | None = None
     align: bool = False
     resize: PositiveInt | None = None
     crop: Annotated[int, Field(ge=32)] | None = None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vstain import hub, tiling
+from vstain.colour import Floats, dab_density, white_point
 from vstain.components.statistics import fixed_statistics
 from vstain.errors import VstainError
 from vstain.files import PathLike
@@ -66,6 +67,27 @@ class Stainer(Network):
         pixels = read_brightfield(image)
         small = _shrink(pixels, self.shrink_factor(mpp))
         return resize(self.stain_at_scale(small, reference, sampling), *pixels.shape[:2])
+
+    def uncertainty(
+        self,
+        image: ImageLike,
+        samples: int = 8,
+        mpp: float | None = None,
+        sampling: Sampling | None = None,
+    ) -> Floats:
+        """The (H, W) standard deviation of the DAB's optical density over sampled stains."""
+        if samples < 2:
+            raise VstainError(f"A deviation needs at least 2 samples, not {samples}.")
+        pixels, sampling = read_brightfield(image), sampling or Sampling()
+        white, (total, squares) = None, np.zeros((2, *pixels.shape[:2]))
+        for seed in range(sampling.seed, sampling.seed + samples):
+            stained = self.stain(pixels, mpp, sampling=sampling.model_copy(update={"seed": seed}))
+            white = white_point(stained) if white is None else white
+            density = dab_density(stained, white).astype(float)
+            total += density
+            squares += density**2
+        variance = (squares - total**2 / samples).clip(0) / (samples - 1)
+        return np.sqrt(variance).astype(np.float32)
 
     def shrink_factor(self, mpp: float | None) -> float:
         """How many pixels of an image at `mpp` make one of the network's."""

@@ -40,7 +40,7 @@ def integrate(velocity: Tensor, steps: int = 7) -> Tensor:
     return field
 
 
-def invert(field: Tensor, iterations: int = 12) -> Tensor:
+def invert(field: Tensor, iterations: int = 24) -> Tensor:
     """The field that undoes `field`, by fixed-point iteration. Negating it is not enough."""
     inverse = -field
     for _ in range(iterations):

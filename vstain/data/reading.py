@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from vstain.data.pairs import Dataset, Pair, PairSet
-from vstain.errors import VstainError
+from vstain.errors import VstainError, some
 from vstain.files import PathLike
 from vstain.registries import DATASETS, Spec
+from vstain.tables import read_table
 
 _GENERAL = ("ab", "folders")
 """Layouts that the named sets also match, and which are therefore tried last."""
@@ -50,6 +51,17 @@ def _with_patient(pair: Pair, pattern: str) -> Pair:
     if not match:
         raise VstainError(f"The patient pattern {pattern!r} does not match {pair.he}.")
     return replace(pair, patient=match[1 if match.re.groups else 0])
+
+
+def with_labels(pairs: list[Pair], table: Path) -> list[Pair]:
+    """Give each pair its patient's label, from a table with the columns patient and label."""
+    labels: dict[str, str] = {}
+    for row in read_table(table, ("patient", "label"), {"patient_id": "patient"}):
+        if labels.setdefault(row.cells["patient"], row.cells["label"]) != row.cells["label"]:
+            raise VstainError(f"{row.where} gives a patient a second label. Remove one.")
+    if missing := sorted({p.patient or p.name for p in pairs} - labels.keys()):
+        raise VstainError(f"{table} has no label for {some(missing)}. Add their rows.")
+    return [replace(pair, label=labels[pair.patient or pair.name]) for pair in pairs]
 
 
 def _missing(folder: Path | None, readers: list[Dataset]) -> VstainError:

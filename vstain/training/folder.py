@@ -6,17 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import torch
 from filelock import FileLock, Timeout
 
 from vstain.contracts import RegistrationNet
 from vstain.data.splits import Splits
-from vstain.errors import VstainError
+from vstain.errors import VstainError, some
 from vstain.files import atomic, check_format, read_json, write_json
 from vstain.recipe import flatten
 from vstain.schema import Recipe
-from vstain.training.inputs import split_pairs
+from vstain.tables import read_table, write_table
+from vstain.training.inputs import aligned_splits, split_pairs, wants_aligning
 from vstain.training.parts import Parts
 
 FORMAT_VERSION = 1
@@ -26,6 +28,11 @@ _MAY_CHANGE = {
     *("device", "precision", "log_every", "checkpoint_minutes", "validation"),
     *("max_steps", "max_minutes", "epochs", "steps", "time_share", "root", "cache_gb"),
 }
+_SPLIT_COLUMNS = "name", "patient", "split"
+
+
+def _split_rows(splits: Splits) -> list[tuple[str, str, str]]:
+    return [(p.name, p.patient or "", side) for side, pairs in vars(splits).items() for p in pairs]
 
 
 @dataclass(frozen=True)
@@ -47,23 +54,44 @@ class RunFolder:
             raise VstainError(f"{self.path} is not a run's folder: it has no recipe.json.")
         return Recipe.check(read_json(file), str(file))
 
-    def write_recipe(self, recipe: Recipe) -> None:
+    def record(self, recipe: Recipe, splits: Splits) -> None:
+        """Write the resolved recipe, and the side of the split that each pair is on."""
+        self._check_splits(splits)
         write_json(self.path / "recipe.json", recipe.model_dump(mode="json", exclude_none=True))
+        write_table(self.path / "splits.csv", _SPLIT_COLUMNS, _split_rows(splits))
+
+    def _check_splits(self, splits: Splits) -> None:
+        table = self.path / "splits.csv"
+        if not table.is_file():
+            return
+        stored = {
+            (row.cells["name"], row.cells["split"]) for row in read_table(table, _SPLIT_COLUMNS)
+        }
+        given = {(normalize("NFC", name.strip()), split) for name, _, split in _split_rows(splits)}
+        if changed := sorted({name for name, _ in stored ^ given}):
+            raise VstainError(
+                f"The run in {self.path} had other pairs: {some(changed)} came, went or changed "
+                f"sides. Restore the data that {table} lists, or start another run."
+            )
 
     def splits(self, root: str | None = None) -> Splits:
         """The run's training, validation and test pairs. `root` is where the data has moved to."""
         data = self.recipe().data
-        return split_pairs(data.model_copy(update={"root": root or data.root}), self.pairs)[1]
+        data.root = root or data.root
+        splits = split_pairs(data)[1]
+        self._check_splits(splits)
+        return aligned_splits(splits, self.pairs) if wants_aligning(data) else splits
 
     def registration(self) -> RegistrationNet | None:
         """The trained registration net, if the recipe has one."""
-        parts = Parts(self.recipe())
+        with torch.random.fork_rng(devices=[]):
+            parts = Parts(self.recipe())
         if parts.registration:
             parts.load_part("registration", self.final_checkpoint()["weights"], str(self.path))
         return parts.eval().registration
 
     def admit(self, recipe: Recipe, resume: bool) -> Recipe:
-        """Refuse to mix two runs. A resumed run keeps the limits that it is not given anew."""
+        """Refuse to mix two runs. A resumed run keeps the data and limits not given anew."""
         if self.path.exists() and not self.path.is_dir():
             raise VstainError(f"The work folder {self.path} is a file. Choose another --work-dir.")
         if not any(self.path.glob("[!.]*")):
@@ -88,6 +116,7 @@ class RunFolder:
         limits = {
             key: dict(recipe)[key] or dict(stored)[key] for key in ("max_steps", "max_minutes")
         }
+        recipe.data.root = recipe.data.root or stored.data.root
         return recipe.model_copy(update=limits)
 
     @contextmanager

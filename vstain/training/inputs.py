@@ -2,40 +2,60 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vstain.data.manifest import FACTS
 from vstain.data.pairs import Pair, PairSet
-from vstain.data.reading import read_pairs
+from vstain.data.reading import read_pairs, with_labels
 from vstain.data.splits import Splits, make_splits
 from vstain.data.tiles import Tiles, usual_side
 from vstain.errors import VstainError, some
 from vstain.info import ModelInfo
 from vstain.network import Network
+from vstain.pairing.store import open_store
+from vstain.pairing.tiles import add_tiles
 from vstain.schema import Data, Recipe
 
 
-def split_pairs(data: Data, registered: Path) -> tuple[PairSet, Splits]:
+def split_pairs(data: Data) -> tuple[PairSet, Splits]:
     found = read_pairs(data.root, data.dataset, data.marker, data.patient_pattern)
-    splits = make_splits(found.pairs, data.val_fraction, data.folds, data.fold, data.split_seed)
-    return found, splits
+    pairs = with_labels(found.pairs, Path(data.labels)) if data.labels else found.pairs
+    return found, make_splits(pairs, data.val_fraction, data.folds, data.fold, data.split_seed)
 
 
-def digest(names: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(names).encode()).hexdigest()[:16]
+def wants_aligning(data: Data) -> bool:
+    """A set that `vstain pairs` made is registered already."""
+    return data.align and not Path(data.root or "", FACTS).is_file()
 
 
-@dataclass(frozen=True)
+def align_pairs(splits: Splits, folder: Path) -> None:
+    """Register every pair, and drop none, so that the splits are those of the plain data."""
+    with open_store(folder, "run") as store:
+        add_tiles(store, splits.train + splits.val + splits.test, keep_all=True)
+        store.finish(PairSet([]), {}, keep_all=True)
+
+
+def aligned_splits(splits: Splits, folder: Path) -> Splits:
+    made = {pair.name: pair for pair in read_pairs(folder).pairs}
+    return Splits(
+        *(
+            [replace(p, ihc=made[p.name].ihc, mask=made[p.name].mask) for p in side]
+            for side in (splits.train, splits.val, splits.test)
+        )
+    )
+
+
+@dataclass
 class Inputs:
+    recipe: Recipe
     splits: Splits
-    train: Tiles
-    val: Tiles
     info: ModelInfo
 
     @staticmethod
-    def load(recipe: Recipe, model: Network, registered: Path) -> "Inputs":
+    def find(recipe: Recipe, model: Network) -> "Inputs":
         data = recipe.data
-        found, splits = split_pairs(data, registered)
+        found, splits = split_pairs(data)
         side = usual_side(splits.train)
         shrunk = min(side, data.resize or side)
         info = ModelInfo(
@@ -47,18 +67,20 @@ class Inputs:
             downsample=side / shrunk,
             tile_size=crop_side(data, model, shrunk),
         )
-        watched = splits.val[:: -(-len(splits.val) // recipe.validation.max_pairs) or 1]
-        room = data.cache_gb * 2**30
-        return Inputs(
-            splits,
-            Tiles(splits.train, info.downsample, 0.9 * room),
-            Tiles(watched, info.downsample, 0.1 * room),
-            info,
-        )
+        return Inputs(recipe, splits, info)
+
+    def load(self) -> None:
+        """Decode the training and validation tiles, and name every bad one."""
+        splits, downsample = self.splits, self.info.downsample
+        room = self.recipe.data.cache_gb * 2**30
+        watched = splits.val[:: -(-len(splits.val) // self.recipe.validation.max_pairs) or 1]
+        self.train = Tiles(splits.train, downsample, 0.9 * room)
+        self.val = Tiles(watched, downsample, 0.1 * room)
 
     def patients(self, pairs: Iterable[Pair]) -> list[str]:
         """Digests of who is among `pairs`, by which another run can tell that it shares none."""
-        return sorted({digest([self.info.data or "", p.patient or p.name]) for p in pairs})
+        names = {f"{self.info.data}/{pair.patient or pair.name}" for pair in pairs}
+        return sorted(hashlib.sha256(name.encode()).hexdigest()[:16] for name in names)
 
     def describe(self) -> str:
         splits, info = self.splits, self.info

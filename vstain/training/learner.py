@@ -133,5 +133,4 @@ class Learner:
 def _synchronised(phase: nn.Module) -> nn.Module:
     if ranks.count() == 1:
         return phase
-    # Components keep their own buffers equal across ranks.
-    return DistributedDataParallel(phase, broadcast_buffers=False, find_unused_parameters=True)
+    return DistributedDataParallel(phase, find_unused_parameters=True)

@@ -34,22 +34,19 @@ class Losses:
     def build(specs: dict[str, Spec], model: Stainer) -> "Losses":
         modules, weights = {}, {}
         for name, spec in specs.items():
-            weight = spec.get("weight", 1)
             if name in ("stage", "step", "seconds", "lr") or not name.isidentifier():
                 raise VstainError(f"{name!r} cannot name a loss, as the log needs it. Rename it.")
-            if isinstance(weight, bool) or not isinstance(weight, int | float) or weight < 0:
-                raise VstainError(f"losses.{name}.weight must be a number from 0, not {weight!r}.")
-            options = LOSSES.resolve({key: spec[key] for key in spec if key != "weight"})
+            options = LOSSES.resolve(spec)
             needed = _VIEW_NEEDS.get(options.get("view", ""))
             if needed and not getattr(model, needed):
                 raise VstainError(
                     f"The loss {name!r} reads the view {options['view']!r}, which needs "
                     f"model.{needed}. Add one, or remove the loss."
                 )
-            if weight:
+            if options["weight"]:
                 loss = LOSSES.build(options, model=model, device=model.device)
                 modules[name] = loss.to(model.device, memory_format=torch.channels_last)
-                weights[name] = weight
+                weights[name] = options["weight"]
         return Losses(modules, weights)
 
 

@@ -17,7 +17,7 @@ from vstain.schema import Recipe
 from vstain.stainer import Stainer
 from vstain.training.borrowing import initialise, reuse_stage
 from vstain.training.folder import RunFolder
-from vstain.training.inputs import Inputs
+from vstain.training.inputs import Inputs, align_pairs, aligned_splits, wants_aligning
 from vstain.training.pace import Clock
 from vstain.training.parts import Parts, plan_stages
 from vstain.training.stage import Run, StageLoop, announce
@@ -59,7 +59,9 @@ def train_recipe(recipe: Recipe, folder: RunFolder, resume: bool, clock: Clock) 
         parts = Parts(recipe).to(device)
         plan = plan_stages(recipe, parts)
         metrics = {k: METRICS.build({"type": k}, device=device) for k in recipe.validation.metrics}
-        inputs = Inputs.load(recipe, parts.model, folder.pairs)
+        inputs, align = Inputs.find(recipe, parts.model), wants_aligning(recipe.data)
+        if not align:
+            inputs.load()
         run = Run(recipe, folder, parts, inputs, metrics, clock)
         # Every stage is built now, so a mistake in the last one does not wait for hours.
         loops = [StageLoop(run, name, *plan[name]) for name in plan]
@@ -68,10 +70,14 @@ def train_recipe(recipe: Recipe, folder: RunFolder, resume: bool, clock: Clock) 
 
         def claim() -> None:
             held.enter_context(folder.locked())
-            folder.write_recipe(folder.admit(recipe, resume))
+            folder.record(folder.admit(recipe, resume), inputs.splits)
 
         ranks.on_first(claim)
         announce(f"{inputs.describe()}\nTraining on {device} in {folder.path}.")
+        if align:
+            ranks.on_first(partial(align_pairs, inputs.splits, folder.pairs))
+            inputs.splits = aligned_splits(inputs.splits, folder.pairs)
+            inputs.load()
         while loops:
             _finish_stage(run, loops.pop(0), loops)
 

@@ -18,7 +18,7 @@ from vstain.metrics.base import Metric
 from vstain.schema import Recipe
 from vstain.training.cache import FrozenCache
 from vstain.training.folder import Checkpoint, RunFolder
-from vstain.training.inputs import Inputs, digest
+from vstain.training.inputs import Inputs
 from vstain.training.learner import Learner, derive_seed
 from vstain.training.log import Log
 from vstain.training.objective import Losses
@@ -47,11 +47,6 @@ class Run:
     log_sizes: dict[str, int] = field(default_factory=dict)
 
     def catch_up(self, checkpoint: Checkpoint) -> None:
-        if checkpoint["pairs"] != digest(pair.name for pair in self.inputs.splits.train):
-            raise VstainError(
-                f"The run in {self.folder.path} was trained on other pairs than those in "
-                f"{self.recipe.data.root}. Restore its data, or choose another --work-dir."
-            )
         self.parts.load_state_dict(checkpoint["weights"])
         self.clock.before = checkpoint["seconds"]
         self.total_steps, self.scores = checkpoint["total_steps"], checkpoint["scores"]
@@ -67,7 +62,7 @@ class StageLoop:
         self.per_rank = math.ceil(stage.batch_size / ranks.count())
         per_step = self.per_rank * ranks.count() * stage.accumulate
         self.steps = stage.steps or math.ceil(
-            (stage.epochs or 0) * len(run.inputs.train) / per_step
+            (stage.epochs or 0) * len(run.inputs.splits.train) / per_step
         )
         self.cap = min(self.steps, run.recipe.max_steps or self.steps)
         self.step, self.began, self.seconds = 0, 0.0, 0.0
@@ -204,7 +199,6 @@ class StageLoop:
             "log_sizes": log_sizes,
             "ready": sorted(self.ready),
             "downsample": inputs.info.downsample,
-            "pairs": digest(pair.name for pair in inputs.splits.train),
             "patients": inputs.patients(inputs.splits.train),
         }
         ranks.on_first(lambda: run.folder.save(self.name, checkpoint))

@@ -53,7 +53,7 @@ class VoxelMorph(RegistrationNet):
         size = fixed.shape[2], fixed.shape[3]
         start = None
         if self.search:
-            start = F.interpolate(block_match(moving, fixed, self.search), size, mode="bilinear")
+            start = block_match(moving, fixed, self.search)
             moving = warp(moving, start)
         x = F.avg_pool2d(torch.cat([moving, fixed], dim=1), self.shrink, ceil_mode=True)
         x = x.contiguous(memory_format=torch.channels_last)

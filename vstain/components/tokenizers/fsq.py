@@ -14,8 +14,8 @@ from vstain.registries import TOKENIZERS
 class FSQ(ResidualTokenizer):
     """Finite scalar quantisation (Mentzer et al. 2024) at each scale: a grid, not a codebook.
 
-    (B, 3, 256, 256) to a latent of (B, len(levels), 16, 16), by default. Channel c is rounded to one
-    of levels[c] values, on a grid that follows the mean and spread of each scale's residuals.
+    (B, 3, 256, 256) to a latent of (B, len(levels), 16, 16), by default. Channel c is rounded to
+    one of levels[c] values, on a grid that follows the mean and spread of each scale's residuals.
     """
 
     levels: Tensor

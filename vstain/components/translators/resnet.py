@@ -14,7 +14,8 @@ class AdaINResNet(Translator):
     """PRINTER's generator: a residual content encoder and an AdaIN decoder (eq. 3 and 4).
 
     (B, in, H, W) to a content of (B, width * 2**downs, H / 2**downs, W / 2**downs), and back.
-    Taps: `input`, `stem_conv`, `stem`, `down1`..., `block1`...
+    Taps: `input`, `stem_conv`, `stem`, `down1`..., `block1`... Without `norm` there is no
+    instance norm, and the style scales and shifts the features as they are.
     """
 
     def __init__(
@@ -22,6 +23,7 @@ class AdaINResNet(Translator):
         width: PositiveInt = 64,
         downs: PositiveInt = 2,
         blocks: NonNegativeInt = 9,
+        norm: bool = True,
         *,
         in_channels: int,
         out_channels: int,
@@ -30,24 +32,25 @@ class AdaINResNet(Translator):
     ) -> None:
         super().__init__()
         widths = [width * 2**level for level in range(downs + 1)]
-        deep = widths[-1]
+        deep, normalise = widths[-1], TileNorm if norm else nn.Identity
         stages: list[tuple[str, int, nn.Module]] = [
             ("input", in_channels, nn.Identity()),
             ("stem_conv", width, ReflectConv(in_channels, width, 7)),
-            ("stem", width, nn.Sequential(TileNorm(), nn.ReLU(inplace=True))),
+            ("stem", width, nn.Sequential(normalise(), nn.ReLU(inplace=True))),
         ]
         for level, wide in enumerate(widths[1:], start=1):
             conv = nn.Conv2d(wide // 2, wide, 3, padding=1)
-            down = nn.Sequential(conv, TileNorm(), nn.ReLU(inplace=True), nn.AvgPool2d(2))
+            down = nn.Sequential(conv, normalise(), nn.ReLU(inplace=True), nn.AvgPool2d(2))
             stages.append((f"down{level}", wide, down))
         for index in range(1, blocks + 1):
-            first, second = ([ReflectConv(deep, deep, 3), TileNorm()] for _ in range(2))
+            first, second = ([ReflectConv(deep, deep, 3), normalise()] for _ in range(2))
             stages.append((f"block{index}", deep, Residual(*first, nn.ReLU(inplace=True), *second)))
         self.encoder = nn.ModuleDict({name: stage for name, _, stage in stages})
-        small_xavier(self.encoder)
+        if norm:
+            small_xavier(self.encoder)
 
         self.ups = nn.ModuleList(UpConv(wide, wide // 2) for wide in widths[:0:-1])
-        self.norms = nn.ModuleList(TileNorm() for _ in widths)
+        self.norms = nn.ModuleList(normalise() for _ in widths)
         self.styles = nn.ModuleList(Modulation(style_dim, wide) for wide in widths[::-1])
         self.last = ReflectConv(width, out_channels, 7)
 

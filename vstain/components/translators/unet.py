@@ -11,10 +11,13 @@ from vstain.contracts import Features, Translator
 from vstain.registries import TRANSLATORS
 
 
-def _level(conv: nn.Conv2d) -> nn.Sequential:
-    width = conv.out_channels
+def _block(width: int) -> Residual:
     first, second = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
-    return nn.Sequential(conv, Residual(nn.SiLU(), first, nn.SiLU(), second))
+    return Residual(nn.SiLU(), first, nn.SiLU(), second)
+
+
+def _level(conv: nn.Conv2d) -> nn.Sequential:
+    return nn.Sequential(conv, _block(conv.out_channels))
 
 
 @TRANSLATORS.register("unet")
@@ -22,7 +25,7 @@ class UNet(Translator):
     """PAINT's translator (eq. 5): a residual U-Net without normalisation, for latents or images.
 
     (B, in, H, W) to (B, out, H, W). Each level halves the size and doubles the width, and
-    `dropout` acts on the deepest. Taps: `input`, `level0`...
+    `dropout` acts on the deepest. Taps: `input`, `stem_conv`, `stem`, `down1`...
     """
 
     def __init__(
@@ -38,7 +41,7 @@ class UNet(Translator):
     ) -> None:
         super().__init__()
         widths = [width * 2**level for level in range(downs + 1)]
-        self.encoder = nn.ModuleList([_level(nn.Conv2d(in_channels, width, 3, padding=1))])
+        self.encoder = nn.ModuleList([nn.Conv2d(in_channels, width, 3, padding=1), _block(width)])
         self.encoder.extend(_level(nn.Conv2d(wide // 2, wide, 4, 2, 1)) for wide in widths[1:])
         self.ups = nn.ModuleList(UpConv(2 * wide, wide) for wide in widths[-2::-1])
         self.joins = nn.ModuleList(_level(nn.Conv2d(2 * wide, wide, 1)) for wide in widths[-2::-1])
@@ -46,7 +49,8 @@ class UNet(Translator):
         self.last = nn.Conv2d(width, out_channels, 3, padding=1)
 
         self.dropout, self.to_image = dropout, to_image
-        self.taps = {"input": in_channels} | {f"level{i}": wide for i, wide in enumerate(widths)}
+        self.taps = {"input": in_channels, "stem_conv": width, "stem": width}
+        self.taps |= {f"down{level}": widths[level] for level in range(1, downs + 1)}
         self.multiple = 2**downs
         self.halo = 9 * self.multiple
 
@@ -57,7 +61,7 @@ class UNet(Translator):
             yield x
 
     def decode(self, features: Features, style: Tensor | None) -> Tensor:
-        _, *skips, x = features.values()
+        *skips, x = features.values()
         x = F.dropout(x, self.dropout, self.training)
         for up, join, modulate in zip(self.ups, self.joins, self.styles, strict=True):
             x = modulate(join(torch.cat([up(x), skips.pop()], dim=1)), style)
