@@ -101,6 +101,14 @@ def test_paint_takes_stains_that_are_already_at_its_size():
         evaluate(resize(real, 128, 128), real, protocol="paint", metrics=["psnr"])
 
 
+def test_images_too_small_or_large_for_a_metric_are_named(monkeypatch):
+    with pytest.raises(VstainError, match="1 x 1 px, and ssim takes from 7"):
+        evaluate(texture(0, 1, 1), texture(0, 1, 1), protocol="bci")
+    monkeypatch.setattr("vstain.metrics.pixels.PSNR.most_pixels", 1000)
+    with pytest.raises(VstainError, match="case0_0_0 is 32 x 32 px, and psnr"):
+        evaluate("predicted", "real", protocol="bci")
+
+
 def test_masked_pixels_are_not_compared(tmp_path):
     mask = np.zeros((32, 32), np.uint8)
     mask[:16] = 255

@@ -5,6 +5,7 @@ stain. Each outline follows the steepest fall of that map along rays from the ce
 """
 
 from collections.abc import Iterable
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -30,16 +31,16 @@ _KNEE = 0.6
 class Blobs(Options):
     """Finds nuclei as round blobs of haematoxylin or DAB."""
 
-    min_diameter: float = Field(5.0, ge=2, le=40)
+    min_diameter: float = Field(default=5.0, ge=2, le=40)
     """The smallest blob filter, in µm. A smaller nucleus is found if it is dark enough."""
-    max_diameter: float = Field(15.0, ge=2, le=40)
-    contrast: float = Field(0.03, gt=0)
+    max_diameter: float = Field(default=15.0, ge=2, le=40)
+    contrast: float = Field(default=0.03, gt=0)
     """The optical density by which a nucleus must exceed its surroundings in IHC."""
-    he_contrast: float = Field(0.07, gt=0)
+    he_contrast: float = Field(default=0.07, gt=0)
     """The same in H&E, where cytoplasm and fibres take up haematoxylin too."""
-    min_width: float = Field(3.5, ge=0, le=20)
+    min_width: float = Field(default=3.5, ge=0, le=20)
     """Anything narrower, in µm, is a fibre or a speck unless its density exceeds `dark`."""
-    dark: float = Field(0.3, ge=0)
+    dark: float = Field(default=0.3, ge=0)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -72,7 +73,8 @@ class Blobs(Options):
 
 def _maxima(signal: Floats, radii: Floats, floor: float) -> tuple[Floats, NDArray[Any], Floats]:
     """Centres, indexes into `radii` and contrasts of the blobs, strongest first."""
-    responses = np.empty((len(radii), *signal.shape), np.float32)
+    framed = np.zeros((len(radii) + 2, signal.shape[0] + 2, signal.shape[1] + 2), np.float32)
+    responses = framed[1:-1, 1:-1, 1:-1]
     blurred, variance = signal, 0.0
     for response, wanted in zip(responses, np.square(radii) / 2, strict=True):
         blurred = ndimage.gaussian_filter(blurred, np.sqrt(wanted - variance), truncate=3.5)
@@ -82,10 +84,12 @@ def _maxima(signal: Floats, radii: Floats, floor: float) -> tuple[Floats, NDArra
         xy = (padded[2:, 2:] + padded[:-2, :-2] - padded[2:, :-2] - padded[:-2, 2:]) / 4
         # At its own radius, a disc's response is its contrast.
         response[:] = np.sqrt((xx * yy - xy * xy).clip(0)) * (xx < 0) * (variance * np.e)
-    padded = np.pad(responses, 1)
-    for _ in range(3):
-        padded = np.moveaxis(np.maximum(np.maximum(padded[2:], padded[:-2]), padded[1:-1]), 0, 2)
-    scales, y, x = np.nonzero((responses == padded) & (responses > floor))
+    flat, strides = framed.ravel(), np.array(framed.strides) // framed.itemsize
+    peaks = np.flatnonzero(flat > floor)
+    # The nearest neighbours come first, since they rule out the most.
+    for offset in sorted(np.array(list(product((-1, 0, 1), repeat=3))) @ strides, key=abs)[1:]:
+        peaks = peaks[flat[peaks] >= flat[peaks + offset]]
+    scales, y, x = np.array(np.unravel_index(peaks, framed.shape)) - 1
     contrasts = responses[scales, y, x]
     order = np.argsort(-contrasts, kind="stable")
     return np.stack([x, y], axis=1)[order] + 0.5, scales[order], contrasts[order]

@@ -54,7 +54,7 @@ class Table:
             plain = escape(re.sub(r"[\x00-\x1f\x7f]", " ", str(cell)))
             return bold % plain if isinstance(cell, Cell) and cell.best else plain
 
-        return [[text(cell) for cell in row] for row in (self.header, *self.rows)]
+        return [list(map(text, self.header)), *(list(map(text, row)) for row in self.rows)]
 
     def __str__(self) -> str:
         rows = self._texts(str, "%s")

@@ -14,6 +14,7 @@ from vstain.console import progress_bar
 from vstain.errors import VstainError
 from vstain.evaluation.samples import Sample
 from vstain.hardware import keep_freed_memory
+from vstain.images import Pixels
 from vstain.metrics.base import Metric, measure_all
 from vstain.slide.pipeline import overlap
 
@@ -56,16 +57,12 @@ class Measurements(ExitStack):
         device: torch.device,
     ) -> None:
         keep_freed_memory()
-        smallest, fussiest = max((metric.smallest, key) for key, metric in metrics.items())
         budget = _BATCH_PIXELS * (1 if device.type == "cpu" else 8)
         waiting: list[dict[str, Tensor]] = []
 
         def read(sample: Sample) -> tuple[dict[str, Tensor], int]:
             images, checksum = sample.load(size)
-            if min(images["real"].shape[:2]) < smallest:
-                raise VstainError(
-                    f"{sample.name} is under the {smallest} px that {fussiest} needs."
-                )
+            _check_size(sample.name, images["real"], metrics)
             planes = {role: pixels.transpose(2, 0, 1).copy() for role, pixels in images.items()}
             return {role: torch.from_numpy(each) for role, each in planes.items()}, checksum
 
@@ -99,3 +96,13 @@ class Measurements(ExitStack):
             overlap(samples, read, work, lambda *_: None)
         if waiting:
             flush()
+
+
+def _check_size(name: str, pixels: Pixels, metrics: Mapping[str, Metric]) -> None:
+    height, width = pixels.shape[:2]
+    for key, metric in metrics.items():
+        if min(height, width) < metric.smallest or height * width > metric.most_pixels:
+            raise VstainError(
+                f"{name} is {width} x {height} px, and {key} takes from {metric.smallest} px "
+                f"a side to {metric.most_pixels / 1e6:.1f} megapixels. Use other tiles or metrics."
+            )

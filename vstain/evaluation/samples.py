@@ -65,6 +65,7 @@ class Sample:
         if self.mask:
             mask = open_image(self.mask).convert("L")
             valid = np.asarray(mask.resize((width, height), Image.Resampling.NEAREST))[..., None]
+            checksum = zlib.crc32(valid.tobytes(), checksum)
             images = {role: np.where(valid, each, np.uint8(255)) for role, each in images.items()}
         return images, checksum
 

@@ -25,6 +25,8 @@ class Metric(ABC):
     that is drawn twice biases it."""
     smallest: ClassVar[int] = 1
     """The shortest image side that it can score."""
+    most_pixels: ClassVar[int] = 8192**2
+    """The largest image that it scores, for the sake of memory."""
 
     @abstractmethod
     def measure(self, predicted: Tensor, real: Tensor) -> Tensor:
@@ -56,7 +58,7 @@ def measure_all(
     metrics: Mapping[str, Metric], candidates: Mapping[str, Tensor], real: Tensor
 ) -> dict[tuple[str, str], Tensor]:
     """Rows by (candidate, metric). Metrics with the same extractor run it once on each batch."""
-    rows = {}
+    rows: dict[tuple[str, str], Tensor] = {}
     sharing: dict[Extractor, dict[str, FeatureMetric]] = {}
     for key, metric in metrics.items():
         if isinstance(metric, FeatureMetric):

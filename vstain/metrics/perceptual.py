@@ -25,7 +25,7 @@ class LPIPS(FeatureMetric):
     """LPIPS v0.1 on VGG16 (Zhang et al. 2018, eq. 1)."""
 
     higher_is_better = False
-    smallest = 16
+    smallest, most_pixels = 16, 3072**2
     name = "lpips_vgg16"
 
     def __init__(self, *, device: torch.device | str = "cpu") -> None:
