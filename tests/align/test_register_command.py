@@ -101,3 +101,15 @@ def test_real_sections_meet_their_landmarks(shared, tmp_path):
         mapped = read_points(tmp_path / moving.stem / "points.csv").places
         errors.append(np.median(np.linalg.norm(mapped - truth, axis=1)) / np.hypot(892, 661))
     assert len(errors) == 4 and np.mean(errors) <= 0.006
+
+
+def test_one_of_two_sections_on_a_slide_will_do_but_symmetric_tissue_is_ambiguous(tmp_path):
+    maps = tissue(200, 240, outline=True)
+    fixed = save(tmp_path / "he.tif", he(maps), 0.5)
+    twice = save(tmp_path / "twice.tif", np.hstack([ihc(maps)] * 2), 0.5)
+    found = register(fixed, twice, tmp_path / "out", stiff=True, warp=False).transform
+    assert np.allclose(found.to_moving([[100, 80]]) % 240, [[100, 80]], atol=1)
+    symmetric = np.concatenate([maps[..., :120], maps[..., 119::-1]], axis=2)
+    files = (save(tmp_path / f"{f.__name__}2.tif", f(symmetric), 0.5) for f in (he, ihc))
+    with pytest.raises(VstainError, match="two different positions"):
+        register(*files, tmp_path / "other")

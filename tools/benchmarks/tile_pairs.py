@@ -37,7 +37,8 @@ def main(root: Path) -> None:
     nuclei = [row.cells for row in read_table(root / "nuclei.csv", _COLUMNS)]
     before, after = [], []
     for name, files in match_folders(root / "valA", root / "valB").items():
-        field = align(*(to_batch([read_image(file)]) for file in files)).field[0].numpy()
+        he, ihc = (to_batch([read_image(file)]) for file in files)
+        field = align(he, ihc).field[0].numpy()
         rows = [row for row in nuclei if row["image"] == name and row["x_serial"]]
         x, y, x_serial, y_serial = (np.array([float(row[c]) for row in rows]) for c in _COLUMNS)
         dx, dy = (ndimage.map_coordinates(one, [y, x], order=1, mode="nearest") for one in field)

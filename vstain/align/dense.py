@@ -100,7 +100,8 @@ def _quality(
 def pyramid(densities: Tensor, finest: int) -> list[Tensor]:
     """Structure maps from about 64 px up to `finest`, each twice as fine as the last."""
     height, width = densities.shape[2:]
-    factor, levels = min(1.0, finest / max(height, width)), []
+    factor = min(1.0, finest / max(height, width))
+    levels: list[Tensor] = []
     while not levels or factor * (height * width) ** 0.5 >= _COARSEST:
         densities = shrink(
             densities, (max(2, round(height * factor)), max(2, round(width * factor)))

@@ -1,5 +1,7 @@
 """What two stains of one tissue have in common: where it is denser than its surroundings."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -35,12 +37,16 @@ def bell(first: Tensor, second: Tensor, sigma: float) -> Tensor:
 
 
 def blur(images: Tensor, sigma: float) -> Tensor:
-    reach, channels = round(2.5 * sigma), images.shape[1]
-    taps = torch.arange(-reach, reach + 1.0, device=images.device)
-    kernel = bell(taps.new_zeros(1), taps, sigma)
-    kernel = (kernel / kernel.sum()).expand(channels, 1, 1, -1)
-    images = F.conv2d(F.pad(images, [reach] * 4, "replicate"), kernel, groups=channels)
-    return F.conv2d(images, kernel.mT, groups=channels)
+    """A Gaussian, as sums of shifted copies: for so few channels `conv2d` is much slower."""
+    reach = round(2.5 * sigma)
+    taps = [math.exp(-((offset / sigma) ** 2) / 2) for offset in range(-reach, reach + 1)]
+    result = F.pad(images, [reach] * 4, "replicate")
+    for axis in (2, 3):
+        source, length = result, images.shape[axis]
+        result = source.narrow(axis, 0, length) * (taps[0] / sum(taps))
+        for start, tap in enumerate(taps[1:], 1):
+            result.add_(source.narrow(axis, start, length), alpha=tap / sum(taps))
+    return result
 
 
 def structure(densities: Tensor) -> Tensor:

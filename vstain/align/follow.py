@@ -5,6 +5,8 @@ field follows them, by gradient descent on the correlation with a diffusion pena
 the tissue between them, and so is not used for training pairs.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -29,23 +31,34 @@ def follow(
     ours, theirs = _outlines(fixed, size), _outlines(warp(moving, field, "bicubic"), size)
     covered = shrink(warp(valid, field) * inside(field), size)
     rows, columns = (int(side / _NODE) + 2 for side in size)
-    with torch.enable_grad():
-        free = fixed.new_zeros(1, 2, rows, columns, requires_grad=True)
-        optimizer = torch.optim.Adam([free], _RATE, betas=(0.8, 0.99))
-        for _ in range(_STEPS):
-            change = blur(free, 1.0)
-            warped = warp(theirs, spread(change, size))
-            down, across = (change.diff(dim=axis).square().sum(dim=1).mean() for axis in (2, 3))
-            agreement = (covered * warped * (ours - warped / 10)).sum(dim=1).mean()
-            optimizer.zero_grad()
-            (_STIFFNESS * (down + across) / _NODE**2 - agreement).backward()
-            optimizer.step()
+
+    def cost(free: Tensor) -> Tensor:
+        change = blur(free, 1.0)
+        warped = warp(theirs, spread(change, size))
+        down, across = (change.diff(dim=axis).square().sum(dim=1).mean() for axis in (2, 3))
+        # The square term keeps the field from gaining by magnifying strong structures.
+        agreement = (covered * warped * (ours - warped / 10)).sum(dim=1).mean()
+        return _STIFFNESS * (down + across) / _NODE**2 - agreement
+
+    free = _descend(cost, fixed.new_zeros(1, 2, rows, columns))
     spacing = (height - 1) / (rows - 1), (width - 1) / (columns - 1)
-    change = blur(free.detach(), 1.0) * nodes.new_tensor([width / size[1], height / size[0]]).view(
+    change = blur(free, 1.0) * nodes.new_tensor([width / size[1], height / size[0]]).view(
         1, 2, 1, 1
     )
     in_nodes = change / nodes.new_tensor(spacing[::-1]).view(1, 2, 1, 1)
     return unfold(change + warp(spread(start, (rows, columns)), in_nodes), spacing)
+
+
+def _descend(cost: Callable[[Tensor], Tensor], free: Tensor) -> Tensor:
+    """Adam. `torch.optim` imports the compiler first, which takes longer than all of this."""
+    mean, square = torch.zeros_like(free), torch.zeros_like(free)
+    for step in range(1, _STEPS + 1):
+        with torch.enable_grad():
+            (slope,) = torch.autograd.grad(cost(free.requires_grad_()), free)
+        mean, square = mean.lerp(slope, 0.2), square.lerp(slope.square(), 0.01)
+        typical = (square / (1 - 0.99**step)).sqrt() + 1e-8
+        free = free.detach() - _RATE * mean / (1 - 0.8**step) / typical
+    return free
 
 
 def _outlines(densities: Tensor, size: tuple[int, int]) -> Tensor:

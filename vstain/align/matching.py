@@ -50,15 +50,7 @@ def chance_variance(fixed: Tensor, moving: Tensor) -> Tensor:
 def match(fixed: Tensor, moving: Tensor, chance: Tensor, radius: int, window: float) -> Matches:
     """Try every shift up to `radius`, in a Gaussian `window` around each node."""
     height, width = fixed.shape[2:]
-    padded, span = F.pad(moving, [radius] * 4), range(2 * radius + 1)
-    sums = torch.cat(
-        [
-            _cell_sums(fixed * padded[..., y : y + height, x : x + width])
-            for y in span
-            for x in span
-        ],
-        dim=1,
-    )
+    sums = _products(fixed, moving, radius)
     rows, columns = (_window(side, window, fixed.device) for side in (height, width))
     texture = rows.square() @ _cell_sums(fixed.square()) @ columns.square().T
     scores = (rows @ sums @ columns.T * torch.rsqrt(chance * (texture + CELL**2))).clamp(min=0)
@@ -78,6 +70,23 @@ def match(fixed: Tensor, moving: Tensor, chance: Tensor, radius: int, window: fl
     # Windows overlap, and each pixel's evidence must count once.
     precision = precision * confidence * (CELL / window) ** 2
     return Matches(mean, precision.unflatten(1, (2, 2)), confidence, texture)
+
+
+def _products(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
+    """`_cell_sums` of `fixed` times `moving` at every shift, as (B, shifts, H / CELL, W / CELL).
+
+    Each cell is the kernel of a depthwise convolution over its own surroundings.
+    """
+    rest = (0, -fixed.shape[3] % CELL, 0, -fixed.shape[2] % CELL)
+    side = CELL + 2 * radius
+    cells = F.pad(fixed, rest).unfold(2, CELL, CELL).unfold(3, CELL, CELL)
+    around = (
+        F.pad(moving, [edge + radius for edge in rest]).unfold(2, side, CELL).unfold(3, side, CELL)
+    )
+    around = around.permute(4, 5, 0, 1, 2, 3).reshape(1, side, side, -1).permute(0, 3, 1, 2)
+    sums = F.conv2d(around, cells.reshape(-1, 1, CELL, CELL), groups=around.shape[1])
+    sums = sums.permute(0, 2, 3, 1).reshape(-1, *cells.shape[:4])
+    return sums.sum(dim=2).transpose(0, 1).contiguous()
 
 
 def _cell_sums(images: Tensor) -> Tensor:

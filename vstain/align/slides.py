@@ -38,7 +38,7 @@ def register_sections(
     ours, theirs = fixed.densities, moving.densities
     height, width = ours.shape[2:]
     poses = _poses(fixed, moving, scale)
-    pose, failure = poses[0].matrix, _doubt(poses)
+    pose, failure = poses[0].matrix, _doubt(poses, ours)
     *coarse, _ = posed_pyramids(ours, theirs, pose[None], _COARSE_SIDE)
     found = align_pyramids(coarse[0], coarse[1], (height, width))
     nodes = found.nodes
@@ -61,17 +61,25 @@ def _poses(fixed: Section, moving: Section, scale: float | None) -> list[Pose]:
     equal_fields = (theirs.numel() / ours.numel()) ** 0.5
     differ = abs(np.log(equal_fields / equal_pixels)) > 0.04
     poses = best_poses(ours, theirs, [equal_pixels, equal_fields][: 1 + differ])
-    if _doubt(poses) or poses[0].score < 0.22:
+    if _doubt(poses, ours) or poses[0].score < 0.22:
         return best_poses(ours, theirs, [equal_pixels, *equal_fields * _SCALES])
     return poses
 
 
-def _doubt(poses: list[Pose]) -> str:
-    if poses[0].score < 0.15:
+def _doubt(poses: list[Pose], fixed: Tensor) -> str:
+    best, *others = poses
+    if best.score < 0.15:
         return "they share no structure in any position"
-    if len(poses) > 1 and poses[0].score < 1.25 * poses[1].score:
-        return "they fit about as well in two different positions"
-    return ""
+    rivals = [other for other in others if best.score < 1.25 * other.score]
+    if best.score > 0.25:
+        # A slide often carries several sections of one block, and any of them will do.
+        height, width = fixed.shape[2:]
+        centre = np.array([width / 2, height / 2, 1])
+        moves = (np.linalg.solve(best.matrix, one.matrix) @ centre - centre for one in rivals)
+        ambiguous = any(np.linalg.norm(move) < min(height, width) / 2 for move in moves)
+    else:
+        ambiguous = bool(rivals)
+    return "they fit about as well in two different positions" if ambiguous else ""
 
 
 def _sharpened(fixed: Tensor, moving: Tensor, pose: Floats, nodes: Tensor) -> Tensor:

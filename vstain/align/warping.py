@@ -40,7 +40,7 @@ class Patch:
         last = np.array(moving.size_at(shrink))
         low = (np.floor(rim.min(axis=0)) - 3).clip(0, last - 1).astype(int)
         size = (np.ceil(rim.max(axis=0)) + 3).clip(low + 1, last).astype(int) - low
-        self.source = moving.read(*low.tolist(), *size.tolist(), shrink)
+        self.source = moving.read(int(low[0]), int(low[1]), int(size[0]), int(size[1]), shrink)
 
         def unit(points: Floats) -> torch.Tensor:
             return torch.from_numpy(

@@ -124,7 +124,7 @@ class _Cutter:
         side = self.cut.tile
         low = (np.min(tiles, axis=0) - _MARGIN).clip(0)
         high = np.minimum(np.max(tiles, axis=0) + side + _MARGIN, self.he.size_at(self.step))
-        left, top, width, height = *low.tolist(), *(high - low).tolist()
+        left, top, width, height = map(int, [*low, *(high - low)])
         he = self.he.read(left, top, width, height, self.step)
         patch = Patch(self.ihc, self.transform, (left, top, width, height), self.step)
         field = align(to_batch([he]), to_batch([patch.sample(self.glass)[0]]), finest=640).field

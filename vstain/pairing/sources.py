@@ -11,7 +11,7 @@ from vstain.data.manifest import Manifest
 from vstain.data.pairs import Pair, PairSet
 from vstain.data.reading import _with_patient, read_pairs
 from vstain.errors import VstainError
-from vstain.images import match_folders
+from vstain.images import FORMATS, match_folders
 from vstain.slide.reader import open_slide
 from vstain.tables import read_table
 
@@ -26,6 +26,10 @@ class SlidePair:
 def tile_set(folders: Sequence[Path], marker: str | None) -> PairSet:
     """Two folders of tiles, or one data set."""
     if len(folders) == 1:
+        if all(path.suffix.lower() in FORMATS for path in folders[0].glob("[!.]*")):
+            raise VstainError(
+                f"{folders[0]} holds no data set, only images or nothing. Give HE IHC OUT_DIR."
+            )
         found = read_pairs(folders[0], marker=marker)
     else:
         matched = match_folders(*folders).items()
@@ -43,7 +47,8 @@ def two_slides(
             he_mpp = mpp
         else:
             slide.require_mpp("--he-mpp, or with --mpp to cut it at its own scale")
-    return SlidePair(*_named_safely([Pair(he.stem.removesuffix(".ome"), he, ihc)]), he_mpp, ihc_mpp)
+    (pair,) = _named_safely([Pair(he.stem.removesuffix(".ome"), he, ihc)])
+    return SlidePair(pair, he_mpp, ihc_mpp)
 
 
 def slide_table(path: Path, he_mpp: float | None, ihc_mpp: float | None) -> list[SlidePair]:
