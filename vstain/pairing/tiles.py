@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, groupby
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vstain.align.dense import SMALLEST, align
@@ -82,12 +83,20 @@ def _batches(pairs: Sequence[Pair], sizes: Sequence[tuple[int, int]]) -> Iterato
         yield from (alike[start : start + most] for start in range(0, len(alike), most))
 
 
+def _reflected(fields: Tensor) -> Tensor:
+    """Beyond its edge the IHC is mirrored. That part is masked, but networks still see it."""
+    height, width = fields.shape[2:]
+    here = torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"))
+    last = torch.tensor([width - 1, height - 1]).view(2, 1, 1)
+    return last - (last - (here + fields).abs()).abs() - here
+
+
 def _register(store: Store, keep_all: bool, pairs: list[Pair]) -> list[tuple[Pair, Record]]:
     hes, ihcs = [read_image(pair.he) for pair in pairs], [read_image(pair.ihc) for pair in pairs]
     moving = to_batch(ihcs)
     found = align(to_batch(hes), moving)
     fields = found.field
-    warped, masks = warp(moving, fields, "bicubic"), inside(fields)[:, 0].bool().numpy()
+    warped, masks = warp(moving, _reflected(fields), "bicubic"), inside(fields)[:, 0].bool().numpy()
     done = []
     for index, pair in enumerate(pairs):
         he, ihc, valid = hes[index], to_pixels(warped[index]), masks[index]
