@@ -66,7 +66,7 @@ class Translator(nn.Module, ABC):
     """Maps the source's image or latent to the target's, at the same size.
 
     Derived: `in_channels`, `out_channels`, `style_dim` (0 without a style), and `to_image`, which
-    is true when the output is an image and must lie in [-1, 1].
+    is true when the output is an image. At inference that is clamped to [-1, 1].
     """
 
     taps: dict[str, int]

@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from vstain.errors import VstainError
 
@@ -24,6 +26,20 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other vstain processes out of a folder. The lock dies with its process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / ".vstain-lock", timeout=0))
+        except Timeout:
+            raise VstainError(
+                f"Another process is writing {folder}. Stop it, or choose another folder."
+            ) from None
+        yield
 
 
 def write_text(path: Path, text: str) -> None:

@@ -132,11 +132,11 @@ class Network(nn.Module):
             style = self.style.predict(next(reversed(features.values())))
         x = self.translator.decode(features, style)
         if not self.target_tokenizer:
-            return x
+            return x.clamp(-1, 1)
         if self.head:
             choose = sampling.chooser() if sampling else greedy
             x = self.head.generate(x, self.target_tokenizer, choose)
-        return self.target_tokenizer.decoder(x).clamp(-1, 1)
+        return self.target_tokenizer.decoder(x).float().clamp(-1, 1)
 
     def _in_windows(
         self, batch: Tensor, side: int, style: Tensor | None, sampling: Sampling | None

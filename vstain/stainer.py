@@ -19,21 +19,9 @@ from vstain.images import ImageLike, Pixels, read_brightfield, resize
 from vstain.info import ModelInfo, ModelSpec
 from vstain.network import Network
 from vstain.sampling import Sampling
+from vstain.tensors import to_pixels, to_tensor
 
 _MOST_PIXELS = 2**28
-
-
-def to_tensor(pixels: Pixels | Tensor, device: torch.device) -> Tensor:
-    """uint8 (B, H, W, 3) to float (B, 3, H, W) in [-1, 1], channels-last."""
-    if isinstance(pixels, np.ndarray):
-        pixels = torch.from_numpy(np.require(pixels, requirements="CW"))
-    return pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
-
-
-def to_pixels(batch: Tensor) -> Pixels:
-    """The inverse of `to_tensor`."""
-    levels = batch.detach().float().add(1).mul_(127.5).round_().clamp_(0, 255).byte()
-    return levels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
 class Stainer(Network):

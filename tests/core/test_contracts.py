@@ -68,7 +68,6 @@ def run_translator(key):
         assert list(net.taps)[:3] == ["input", "stem_conv", "stem"]
         output = net.decode(features, torch.ones(len(x), 2))
         assert output.shape == (len(x), 5, *x.shape[2:])
-        assert output.abs().max() <= 1
         assert not torch.allclose(output, net.decode(features, -torch.ones(len(x), 2)), atol=1e-3)
         return output
 

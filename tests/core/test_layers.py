@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from vstain.components.layers import UpConv, reflect
 from vstain.components.registration.search import block_match
 from vstain.components.statistics import TileNorm
-from vstain.stainer import to_tensor
+from vstain.tensors import to_tensor
 from vstain.warps import inside, integrate, invert, resize_field, warp
 
 

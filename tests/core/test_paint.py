@@ -10,7 +10,7 @@ import vstain
 from vstain import VstainError
 from vstain.components.tokenizers.residual import projection_of
 from vstain.sampling import Sampling, greedy
-from vstain.stainer import to_tensor
+from vstain.tensors import to_tensor
 from vstain.training.cache import FrozenCache
 from vstain.training.folder import RunFolder
 from vstain.training.parts import part_of

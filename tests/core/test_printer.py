@@ -10,7 +10,7 @@ from sklearn.metrics import normalized_mutual_info_score
 from torch.nn import functional as F
 
 from vstain.registries import LOSSES, STYLES
-from vstain.stainer import to_tensor
+from vstain.tensors import to_tensor
 from vstain.training.losses.registration import normalised_mutual_information
 from vstain.training.step import View
 

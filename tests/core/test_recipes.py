@@ -155,7 +155,7 @@ def test_list_shows_every_key_with_a_line(cli):
 
 
 def test_unpublished_weights_are_an_error():
-    with pytest.raises(VstainError, match="no published weights.*vstain train"):
+    with pytest.raises(VstainError, match=r"no published weights.*vstain train"):
         vstain.build("printer", pretrained=True)
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 import vstain
 from vstain import VstainError, tiling
 from vstain.images import resize, write_image
-from vstain.stainer import to_pixels, to_tensor
+from vstain.tensors import to_pixels, to_tensor
 
 HE = tile(side=256)[..., :3]
 

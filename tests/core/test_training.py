@@ -15,6 +15,7 @@ import vstain
 from vstain import VstainError
 from vstain.data.reading import read_pairs
 from vstain.data.tiles import Tiles
+from vstain.files import locked
 from vstain.images import write_image
 from vstain.schema import Schedule
 from vstain.training import pace
@@ -106,7 +107,7 @@ def test_a_killed_run_resumes_to_the_same_weights(sections, tmp_path):
     ) as process:
         while process.poll() is None and not (killed / "checkpoints/translator.pt").exists():
             time.sleep(0.01)
-        with pytest.raises(VstainError, match="Another run is using"), RunFolder(killed).locked():
+        with pytest.raises(VstainError, match="Another process is writing"), locked(killed):
             pass
         time.sleep(0.1)
         process.kill()

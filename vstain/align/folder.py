@@ -2,13 +2,11 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from vstain.errors import VstainError
-from vstain.files import write_text
+from vstain.files import locked, write_text
 
 
 def fingerprint(*parts: object) -> str:
@@ -38,10 +36,6 @@ def claim(folder: Path, job: str, spare: Collection[str] = ()) -> Iterator[None]
             f"{folder} holds other files, or results for other inputs or options. "
             "Choose a new or empty folder."
         )
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / ".vstain-lock", timeout=0))
-        except Timeout:
-            raise VstainError(f"Another process is writing {folder}.") from None
+    with locked(folder):
         write_text(mark, job)
         yield

@@ -3,23 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vstain.align.features import density
 from vstain.images import Pixels
+from vstain.tensors import to_tensor
 
 
 def to_batch(images: Sequence[Pixels]) -> Tensor:
     """Images of one size as (B, 3, H, W) in [-1, 1]."""
-    stacked = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous()
-    return stacked.float().div_(127.5).sub_(1)
-
-
-def to_pixels(image: Tensor) -> Pixels:
-    """(3, H, W) in [-1, 1] as an image."""
-    levels = (image + 1).mul_(127.5).round_().clamp_(0, 255).byte()
-    return levels.permute(1, 2, 0).contiguous().numpy()
+    return to_tensor(np.stack(images)).contiguous()
 
 
 def overlay(fixed: Pixels, moving: Pixels) -> Pixels:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from vstain.align.pixels import to_batch, to_pixels
+from vstain.align.pixels import to_batch
 from vstain.align.transform import Floats, Transform
 from vstain.align.workers import in_parallel
 from vstain.console import progress_bar
@@ -17,6 +17,7 @@ from vstain.images import Pixels, write_image
 from vstain.slide.reader import Slide
 from vstain.slide.tissue import Mask
 from vstain.slide.writer import Colour, SlideWriter
+from vstain.tensors import to_pixels
 
 _BLOCK = 1024
 

@@ -1,6 +1,7 @@
 """`vstain train` and `vstain demo`."""
 
 import time
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -73,10 +74,13 @@ def parse_options(settings: list[str]) -> dict[str, Any]:
 
 @app.command()
 def demo(
-    work_dir: Annotated[Path, Option(help="A new or empty folder.")] = Path("runs/demo"),
+    work_dir: Annotated[
+        Path | None, Option(help="A new or empty folder. [default: runs/demo, runs/demo-2...]")
+    ] = None,
     minutes: Annotated[float, Option(help="How long to train.")] = 2.5,
 ) -> None:
     """Draw synthetic tissue, train a small PRINTER on it, and stain unseen tiles."""
     from vstain.demo import run_demo
 
-    run_demo(work_dir, minutes)
+    defaults = (Path("runs", f"demo-{number}" if number > 1 else "demo") for number in count(1))
+    run_demo(work_dir or next(path for path in defaults if not path.exists()), minutes)

@@ -4,9 +4,7 @@ Sample n depends on the seed and on n alone. So a run resumes exactly from a cou
 of ranks see the same samples as one.
 """
 
-from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -59,15 +57,3 @@ class Stream:
     def batch(self, numbers: Sequence[int]) -> Batch:
         crops, keys = zip(*map(self.sample, numbers), strict=True)
         return Batch(np.stack(crops), list(keys) if all(keys) else None)
-
-    def batches(
-        self, numbers: Iterable[Sequence[int]], threads: int
-    ) -> Generator[Batch, None, None]:
-        """The batches in order, loaded ahead by threads."""
-        with ThreadPoolExecutor(threads) as pool:
-            ahead: deque[Future[Batch]] = deque()
-            for group in numbers:
-                ahead.append(pool.submit(self.batch, group))
-                if len(ahead) > threads:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)

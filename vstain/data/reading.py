@@ -39,18 +39,23 @@ def read_pairs(
     if marker and found.marker and marker.lower() != found.marker.lower():
         raise VstainError(f"{folder} holds {found.marker}, but data.marker asks for {marker}.")
     if patient_pattern:
-        found = replace(found, pairs=[_with_patient(p, patient_pattern) for p in found.pairs])
+        found = replace(found, pairs=[with_patient(p, patient_pattern) for p in found.pairs])
     return replace(found, marker=marker or found.marker)
 
 
-def _with_patient(pair: Pair, pattern: str) -> Pair:
+def patient_in(name: str, pattern: str) -> str:
+    """The first group, or the whole match, of a regular expression in a file's name."""
     try:
-        match = re.search(pattern, pair.he.stem)
+        match = re.search(pattern, name)
     except re.error as error:
         raise VstainError(f"The patient pattern {pattern!r} is not valid: {error}.") from error
-    if not match:
-        raise VstainError(f"The patient pattern {pattern!r} does not match {pair.he}.")
-    return replace(pair, patient=match[1 if match.re.groups else 0])
+    if not (match and (patient := match[min(1, match.re.groups)])):
+        raise VstainError(f"The patient pattern {pattern!r} finds no patient in {name!r}.")
+    return patient
+
+
+def with_patient(pair: Pair, pattern: str) -> Pair:
+    return replace(pair, patient=patient_in(pair.he.stem, pattern))
 
 
 def with_labels(pairs: list[Pair], table: Path) -> list[Pair]:

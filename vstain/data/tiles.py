@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
@@ -11,6 +10,7 @@ from vstain.console import progress_bar
 from vstain.data.pairs import Pair
 from vstain.errors import VstainError, some
 from vstain.images import Pixels, open_image, read_brightfield, resize
+from vstain.threads import map_ahead
 
 
 def read_tile(pair: Pair, downsample: float = 1) -> Pixels:
@@ -44,8 +44,8 @@ class Tiles:
         self.pairs, self.downsample = pairs, downsample
         self._kept: dict[int, Pixels] = {}
         self._room = cache_bytes
-        with ThreadPoolExecutor(8) as pool, progress_bar() as bar:
-            checks = pool.map(self._check, range(len(pairs)))
+        with progress_bar() as bar:
+            checks = map_ahead(self._check, range(len(pairs)), 8)
             faults = [f for f in bar.track(checks, len(pairs), description="Checking pairs") if f]
         if faults:
             raise VstainError(some(faults, 10, "\n"))

@@ -21,7 +21,8 @@ from vstain.files import PathLike, write_json
 from vstain.images import Pixels, read_brightfield, resize, write_image
 from vstain.schema import Recipe
 from vstain.slide.pipeline import overlap
-from vstain.stainer import Stainer, to_pixels, to_tensor
+from vstain.stainer import Stainer
+from vstain.tensors import to_pixels, to_tensor
 from vstain.training.folder import RunFolder
 from vstain.warps import resize_field, warp
 

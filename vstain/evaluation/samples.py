@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vstain.data.reading import patient_in
 from vstain.errors import VstainError, some
 from vstain.evaluation.labels import look_up
 from vstain.files import PathLike
@@ -114,7 +115,7 @@ def name_patients(
     """Give each sample its patient, from a regular expression, a mapping or the usual names."""
     stems, notes = [sample.name.rpartition("/")[2] for sample in samples], []
     if isinstance(patients, str):
-        found = [_patient_in(stem, patients) for stem in stems]
+        found = [patient_in(stem, patients) for stem in stems]
     elif patients is not None:
         found = [each or "" for each in look_up([sample.name for sample in samples], patients)]
         if missing := [s.name for s, patient in zip(samples, found, strict=True) if not patient]:
@@ -129,16 +130,6 @@ def name_patients(
             return list(samples), []
         notes = [f"Patients were read from the names, such as {found[0]} from {stems[0]}."]
     return [replace(s, patient=patient) for s, patient in zip(samples, found, strict=True)], notes
-
-
-def _patient_in(stem: str, pattern: str) -> str:
-    try:
-        match = re.search(pattern, stem)
-    except re.error as error:
-        raise VstainError(f"The patient pattern {pattern!r} is not valid: {error}.") from error
-    if not (match and (patient := match[min(1, match.re.groups)])):
-        raise VstainError(f"The patient pattern {pattern!r} finds no patient in {stem!r}.")
-    return patient
 
 
 def check_samples(samples: Sequence[Sample], size: int | None) -> None:

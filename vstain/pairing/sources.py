@@ -9,7 +9,7 @@ from vstain.align.points import number
 from vstain.console import say
 from vstain.data.manifest import Manifest
 from vstain.data.pairs import Pair, PairSet
-from vstain.data.reading import _with_patient, read_pairs
+from vstain.data.reading import read_pairs, with_patient
 from vstain.errors import VstainError
 from vstain.images import FORMATS, match_folders
 from vstain.slide.reader import open_slide
@@ -34,7 +34,7 @@ def tile_set(folders: Sequence[Path], marker: str | None) -> PairSet:
     else:
         matched = match_folders(*folders).items()
         found = PairSet([Pair(name, *files) for name, files in matched], marker=marker)
-    return replace(found, pairs=_named_safely(found.pairs))
+    return replace(found, pairs=named_safely(found.pairs))
 
 
 def two_slides(
@@ -47,13 +47,13 @@ def two_slides(
             he_mpp = mpp
         else:
             slide.require_mpp("--he-mpp, or with --mpp to cut it at its own scale")
-    (pair,) = _named_safely([Pair(he.stem.removesuffix(".ome"), he, ihc)])
+    (pair,) = named_safely([Pair(he.stem.removesuffix(".ome"), he, ihc)])
     return SlidePair(pair, he_mpp, ihc_mpp)
 
 
 def slide_table(path: Path, he_mpp: float | None, ihc_mpp: float | None) -> list[SlidePair]:
     """A manifest whose files are slides. Its he_mpp and ihc_mpp cells come before the arguments."""
-    pairs = _named_safely(Manifest().read(path).pairs)
+    pairs = named_safely(Manifest().read(path).pairs)
 
     def sizes(column: str, default: float | None) -> list[float | None]:
         try:
@@ -70,11 +70,11 @@ def with_patients(pairs: Sequence[Pair], patient: str | None, pattern: str | Non
     if patient and pattern:
         raise VstainError("Give --patient or --patient-pattern, not both.")
     if pattern:
-        return [_with_patient(pair, pattern) for pair in pairs]
+        return [with_patient(pair, pattern) for pair in pairs]
     return [replace(pair, patient=patient or pair.patient) for pair in pairs]
 
 
-def _named_safely(pairs: Sequence[Pair]) -> list[Pair]:
+def named_safely(pairs: Sequence[Pair]) -> list[Pair]:
     """Names become paths within the set, whatever a table called the pairs."""
     named: dict[str, Pair] = {}
     for pair in pairs:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vstain.align.dense import SMALLEST, align
 from vstain.align.folder import fingerprint
-from vstain.align.pixels import to_batch, to_pixels
+from vstain.align.pixels import to_batch
 from vstain.align.workers import in_parallel
 from vstain.console import progress_bar
 from vstain.data.pairs import Pair
@@ -21,6 +21,7 @@ from vstain.images import open_image, read_brightfield, read_image
 from vstain.pairing.screening import fault
 from vstain.pairing.store import Record, Store
 from vstain.slide.tissue import Mask
+from vstain.tensors import to_pixels
 from vstain.warps import inside, warp
 
 LARGEST = 4096

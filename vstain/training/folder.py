@@ -1,15 +1,12 @@
 """A run's folder: its recipe, its checkpoints and its model."""
 
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 import torch
-from filelock import FileLock, Timeout
 
 from vstain.contracts import RegistrationNet
 from vstain.data.splits import Splits
@@ -118,21 +115,6 @@ class RunFolder:
         }
         recipe.data.root = recipe.data.root or stored.data.root
         return recipe.model_copy(update=limits)
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise VstainError(
-                f"Another run is using {self.path}. Stop it, or choose another --work-dir."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _checkpoint(self, stage: str) -> Path:
         return self.path / "checkpoints" / f"{stage}.pt"

@@ -13,6 +13,7 @@ from vstain.data.tiles import Tiles, usual_side
 from vstain.errors import VstainError, some
 from vstain.info import ModelInfo
 from vstain.network import Network
+from vstain.pairing.sources import named_safely
 from vstain.pairing.store import open_store
 from vstain.pairing.tiles import add_tiles
 from vstain.schema import Data, Recipe
@@ -32,18 +33,18 @@ def wants_aligning(data: Data) -> bool:
 def align_pairs(splits: Splits, folder: Path) -> None:
     """Register every pair, and drop none, so that the splits are those of the plain data."""
     with open_store(folder, "run") as store:
-        add_tiles(store, splits.train + splits.val + splits.test, keep_all=True)
+        add_tiles(store, named_safely(splits.train + splits.val + splits.test), keep_all=True)
         store.finish(PairSet([]), {}, keep_all=True)
 
 
 def aligned_splits(splits: Splits, folder: Path) -> Splits:
-    made = {pair.name: pair for pair in read_pairs(folder).pairs}
-    return Splits(
-        *(
-            [replace(p, ihc=made[p.name].ihc, mask=made[p.name].mask) for p in side]
-            for side in (splits.train, splits.val, splits.test)
-        )
-    )
+    stored = {pair.name: pair for pair in read_pairs(folder).pairs}
+
+    def aligned(pairs: list[Pair]) -> list[Pair]:
+        made = (stored[pair.name] for pair in named_safely(pairs))
+        return [replace(p, ihc=m.ihc, mask=m.mask) for p, m in zip(pairs, made, strict=True)]
+
+    return Splits(aligned(splits.train), aligned(splits.val), aligned(splits.test))
 
 
 @dataclass

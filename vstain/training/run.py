@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vstain import ranks
-from vstain.files import PathLike
+from vstain.files import PathLike, locked
 from vstain.hardware import choose_device, keep_freed_memory
 from vstain.recipe import listed, load_recipe
 from vstain.registries import METRICS
@@ -69,7 +69,7 @@ def train_recipe(recipe: Recipe, folder: RunFolder, resume: bool, clock: Clock) 
             run.total_steps = max(run.total_steps, initialise(parts, part, source, inputs))
 
         def claim() -> None:
-            held.enter_context(folder.locked())
+            held.enter_context(locked(folder.path))
             folder.record(folder.admit(recipe, resume), inputs.splits)
 
         ranks.on_first(claim)

@@ -16,6 +16,7 @@ from vstain.errors import VstainError
 from vstain.images import write_image
 from vstain.metrics.base import Metric
 from vstain.schema import Recipe
+from vstain.threads import map_ahead
 from vstain.training.cache import FrozenCache
 from vstain.training.folder import Checkpoint, RunFolder
 from vstain.training.inputs import Inputs
@@ -147,7 +148,9 @@ class StageLoop:
             for number in count(self.step * accumulate)
         )
         numbers = (range(start, start + self.per_rank) for start in starts)
-        with closing(stream.batches(numbers, 1 if self.device.type == "cpu" else 8)) as batches:
+        with closing(
+            map_ahead(stream.batch, numbers, 1 if self.device.type == "cpu" else 8)
+        ) as batches:
             while True:
                 yield [next(batches) for _ in range(accumulate)]
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from vstain.components.layers import shrink_mask
 from vstain.contracts import Features, RegistrationNet, Result, Tokenizer
 from vstain.data.batches import Batch
-from vstain.stainer import Stainer, to_tensor
+from vstain.stainer import Stainer
+from vstain.tensors import to_tensor
 from vstain.training.cache import FrozenCache
 from vstain.warps import inside, invert, warp
 
@@ -59,7 +60,7 @@ class Step:
         self.model, self.registration, self.trained = model, registration, trained
         self.generator = generator
         """Random draws that are the same on every rank."""
-        pixels = torch.from_numpy(batch.pixels).to(model.device, non_blocking=True)
+        pixels = torch.from_numpy(batch.pixels).to(model.device)
         self.source = to_tensor(pixels[..., :3], model.device)
         self.valid = pixels[:, None, :, :, 6].float()
         self.target = _glass_outside(to_tensor(pixels[..., 3:6], model.device), self.valid)

@@ -14,7 +14,8 @@ from vstain.hardware import autocast
 from vstain.images import Pixels, resize
 from vstain.metrics.base import Metric
 from vstain.sheets import sheet
-from vstain.stainer import Stainer, to_pixels, to_tensor
+from vstain.stainer import Stainer
+from vstain.tensors import to_pixels, to_tensor
 
 _SHOWN = 4
 

@@ -46,15 +46,23 @@ class AdaINResNet(Translator):
             first, second = ([ReflectConv(deep, deep, 3), normalise()] for _ in range(2))
             stages.append((f"block{index}", deep, Residual(*first, nn.ReLU(inplace=True), *second)))
         self.encoder = nn.ModuleDict({name: stage for name, _, stage in stages})
-        if norm:
-            small_xavier(self.encoder)
 
         self.ups = nn.ModuleList(UpConv(wide, wide // 2) for wide in widths[:0:-1])
         self.norms = nn.ModuleList(normalise() for _ in widths)
         self.styles = nn.ModuleList(Modulation(style_dim, wide) for wide in widths[::-1])
         self.last = ReflectConv(width, out_channels, 7)
 
-        self.to_image = to_image
+        if norm:
+            small_xavier(self.encoder)
+        else:
+            # Nothing rescales the signal, so the layers off the residual branches must keep it.
+            trunk = [stage for *_, stage in stages if not isinstance(stage, Residual)]
+            for layer in nn.ModuleList([*trunk, self.ups]).modules():
+                if isinstance(layer, nn.Conv2d):
+                    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+
+        # Without a norm before it, tanh can saturate on bright tiles and never recover.
+        self.squash = to_image and norm
         self.taps = {name: channels for name, channels, _ in stages}
         self.multiple = 2**downs
         self.halo = 4 + self.multiple * (2 * blocks + 3)
@@ -70,4 +78,4 @@ class AdaINResNet(Translator):
         for level, up in enumerate(self.ups, start=1):
             x = self.styles[level](self.norms[level](up(x)), style).relu_()
         x = self.last(x).float()
-        return x.tanh() if self.to_image else x
+        return x.tanh() if self.squash else x

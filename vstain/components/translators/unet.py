@@ -37,7 +37,6 @@ class UNet(Translator):
         in_channels: int,
         out_channels: int,
         style_dim: int,
-        to_image: bool,
     ) -> None:
         super().__init__()
         widths = [width * 2**level for level in range(downs + 1)]
@@ -48,7 +47,7 @@ class UNet(Translator):
         self.styles = nn.ModuleList(Modulation(style_dim, wide) for wide in widths[-2::-1])
         self.last = nn.Conv2d(width, out_channels, 3, padding=1)
 
-        self.dropout, self.to_image = dropout, to_image
+        self.dropout = dropout
         self.taps = {"input": in_channels, "stem_conv": width, "stem": width}
         self.taps |= {f"down{level}": widths[level] for level in range(1, downs + 1)}
         self.multiple = 2**downs
@@ -65,5 +64,4 @@ class UNet(Translator):
         x = F.dropout(x, self.dropout, self.training)
         for up, join, modulate in zip(self.ups, self.joins, self.styles, strict=True):
             x = modulate(join(torch.cat([up(x), skips.pop()], dim=1)), style)
-        x = self.last(F.silu(x)).float()
-        return x.tanh() if self.to_image else x
+        return self.last(F.silu(x)).float()
