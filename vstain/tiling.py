@@ -11,8 +11,6 @@ BLOCK = 1024
 """The side of a block without its halo. It bounds memory, and a short-sighted network gets half."""
 SAMPLE_PIXELS = 1024**2
 """How much of a large image its statistics are measured on."""
-_NEGLIGIBLE = 0.5
-"""A mean error in grey levels that is no more than the rounding to 8 bits can make."""
 
 
 @dataclass(frozen=True)
@@ -43,20 +41,23 @@ class Brush:
         """The same brush with only as much halo as is seen to matter on `samples`.
 
         A trained network draws on far less than its receptive field. Each sample is stained with
-        and without a margin, and the halo ends where the two results have come to agree.
+        and without a margin, and the halo ends where the two results agree: to a tenth of the
+        step between neighbouring pixels, or to a quarter of a grey level if that is more.
         """
         if self.halo <= self.grid:
             return self
         margin, side = round_up(self.halo // 2, self.grid), round_up(2 * self.halo, self.grid)
         inner = np.s_[margin:-margin, margin:-margin]
-        error = np.zeros((side, side))
+        error, step = np.zeros((side, side)), 0.0
         for sample in samples:
             wide = region(sample, 0, 0, side + 2 * margin, side + 2 * margin)
-            error += np.abs(self(wide)[inner].astype(int) - self(wide[inner])).mean(axis=2)
+            stained = self(wide)[inner].astype(int)
+            error += np.abs(stained - self(wide[inner])).mean(axis=2) / len(samples)
+            step += np.abs(np.diff(stained, axis=0)).mean() / len(samples)
         inward = np.minimum(np.arange(side), np.arange(side)[::-1])
         depth = np.minimum.outer(inward, inward)
         for halo in range(self.grid, self.halo, self.grid):
-            if error[depth == halo].mean() <= _NEGLIGIBLE * len(samples):
+            if error[depth == halo].mean() <= max(0.25, step / 10):
                 return replace(self, halo=halo, spared=self.spared + self.halo - halo)
         return self
 

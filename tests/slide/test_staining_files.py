@@ -25,7 +25,7 @@ from vstain.staining.run import stain
 
 def tiny(seed=0):
     torch.manual_seed(seed)
-    model = vstain.build("printer_small", translator={"width": 4, "blocks": 1})
+    model = vstain.build("printer_small", translator={"width": 4, "blocks": 1, "norm": True})
     model.info.steps, model.info.mpp, model.info.marker = 1, 0.5, "CD3"
     return model
 
@@ -167,9 +167,21 @@ def test_half_tissue_and_half_glass_shows_no_block_borders(model, tmp_path, monk
     assert max(error.mean(axis=(0, 2)).max(), error.mean(axis=(1, 2)).max()) < 1
 
 
-def test_blank_glass_stays_glass(model, tmp_path):
-    [output] = stain(model, save_slide(tmp_path / "a.tif", glass(300, 300)), tmp_path / "b.tif")
-    assert difference(tifffile.imread(output), GLASS).max() <= 1
+def test_a_model_with_one_tile_size_shows_no_block_borders(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    model = vstain.build("paint_small")
+    model.info.steps, model.precision = 1, "fp32"
+    source = save_slide(tmp_path / "a.tif", tissue(64, 400))
+    [whole] = stain(model, source, tmp_path / "whole.tif", lossless=True)
+    monkeypatch.setattr(tiling.Brush, "core", 256)
+    [blocked] = stain(model, source, tmp_path / "blocked.tif", lossless=True)
+    assert difference(tifffile.imread(blocked), tifffile.imread(whole)).max() <= 1
+
+
+@pytest.mark.parametrize(("save", "noise"), [(save_slide, 1), (save_image, 3)])
+def test_blank_glass_stays_glass(model, tmp_path, save, noise):
+    [output] = stain(model, save(tmp_path / "a.tif", glass(300, 300)), tmp_path / "b.tif")
+    assert difference(tifffile.imread(output), GLASS).max() <= noise
 
 
 def cohort(folder):

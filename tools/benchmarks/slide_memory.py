@@ -1,6 +1,6 @@
 """The peak memory of `vstain stain` on a large slide, and on one with a tenth of its area.
 
-    python tools/benchmarks/slide_memory.py MODEL SLIDE [--side 40000] [--filled 0.25]
+    python tools/benchmarks/slide_memory.py MODEL SLIDE [--side 40000] [--filled 0.15]
 
 The slides are mosaics of SLIDE, a small scan, with `filled` of the places taken and the rest
 glass. Linux only.
@@ -32,7 +32,7 @@ def write_mosaic(scan: Path, path: Path, side: int, filled: float) -> None:
             writer.put(x, y, piece[: side - y, : side - x])
 
 
-def main(model: str, slide: Path, side: int = 40_000, filled: float = 0.25) -> None:
+def main(model: str, slide: Path, side: int = 40_000, filled: float = 0.15) -> None:
     for size in (round(side / 10**0.5), side):
         with TemporaryDirectory() as folder:
             source, output = Path(folder, "he.tif"), Path(folder, "ihc.ome.tif")

@@ -1,5 +1,6 @@
 """`vstain stain`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -48,10 +49,17 @@ def stain(
 
     Run it again to go on after an interruption: finished files are skipped.
     """
+    from vstain.factory import from_pretrained
     from vstain.staining import run
 
+    stainer = from_pretrained(model, device)
+    if not stainer.window:
+        # oneDNN keeps a kernel for each shape that it meets. Blocks come in many shapes, and the
+        # kernels, strewn through the heap, keep freed activations from being used again.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "24")
     run.stain(
-        model,
+        stainer,
         source,
         output,
         mpp=mpp,
@@ -60,5 +68,4 @@ def stain(
         lossless=lossless,
         slide_format=slide_format,
         overwrite=overwrite,
-        device=device,
     )

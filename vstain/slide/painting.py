@@ -53,9 +53,9 @@ def read_mirrored(slide: Slide, x: int, y: int, width: int, height: int, scale: 
 
 
 def tissue_samples(slide: Slide, survey: Survey, scale: float, side: int) -> list[Pixels]:
-    """Tiles from all over the tissue: a sixteenth of it, from a quarter to one megapixel."""
+    """Tiles from all over the tissue: 3 % of it, from a quarter to one megapixel."""
     area = np.count_nonzero(survey.tissue) * (survey.downsample / scale) ** 2
-    count = max(4, int(np.clip(area / 16, SAMPLE_PIXELS / 4, SAMPLE_PIXELS)) // side**2)
+    count = max(4, int(np.clip(area * 0.03, SAMPLE_PIXELS / 4, SAMPLE_PIXELS)) // side**2)
     tiles = []
     for centre in survey.centres(count):
         x, y = (
@@ -103,7 +103,7 @@ def paint(
 
 def _read(slide: Slide, survey: Survey, brush: Brush, scale: float, block: Block) -> _Canvas:
     top, left, height, width = block
-    cell, halo = round_up(8, brush.grid), brush.halo
+    cell, halo = round_up(4, brush.grid), brush.halo
     # Resampling to the slide's grid reaches a little beyond the block.
     reach = 0 if scale == 1 else 2 * max(1, 1 / scale)
     x, y = (math.floor((start / scale - reach) / cell) * cell for start in (left, top))

@@ -52,6 +52,11 @@ def tissue_mask(pixels: Pixels, glass: tuple[int, int, int] | None = None) -> Ma
     return mask & lit
 
 
+def holds_tissue(pixels: Pixels) -> bool:
+    """Whether a full-resolution image shows anything but glass."""
+    return bool(tissue_mask(np.asarray(Image.fromarray(pixels).reduce(4))).any())
+
+
 def tissue_opacity(pixels: Pixels, glass: tuple[int, int, int]) -> Image.Image:
     """A soft mask for full-resolution pixels, from 0 on glass to 255 on tissue."""
     smooth = Image.fromarray(pixels).filter(ImageFilter.BoxBlur(2))

@@ -1,7 +1,5 @@
 """Covering the tissue in a block with rectangles, so that the network sees little glass."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,27 +9,35 @@ Box = tuple[int, int, int, int]
 """Left, top, right and bottom."""
 
 
-def rectangles(needed: Mask, halo: float, call: float, x: int = 0, y: int = 0) -> Iterator[Box]:
+def rectangles(needed: Mask, halo: float, call: float, x: int = 0, y: int = 0) -> list[Box]:
     """Boxes that do not overlap and that cover `needed`, whose corner is at `x`, `y`.
 
     A box costs its area with a `halo` all round, plus `call`. It is trimmed, and then cut in two
-    for as long as a cut lowers the cost.
+    for as long as that lowers the cost.
     """
     rows, columns = np.flatnonzero(needed.any(axis=1)), np.flatnonzero(needed.any(axis=0))
     if not rows.size:
-        return
+        return []
     needed = needed[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
     x, y = x + int(columns[0]), y + int(rows[0])
     tall, wide = needed.shape
+    whole = [(x, y, x + wide, y + tall)]
+
+    def cost(boxes: list[Box]) -> float:
+        return sum((x1 - x0 + 2 * halo) * (y1 - y0 + 2 * halo) + call for x0, y0, x1, y1 in boxes)
+
+    def cut(flat: bool, at: int) -> list[Box]:
+        first, second = np.split(needed, [at], axis=0 if flat else 1)
+        corner = (x, y + at) if flat else (x + at, y)
+        return rectangles(first, halo, call, x, y) + rectangles(second, halo, call, *corner)
+
     (across, row), (down, column) = _best_cut(needed, halo), _best_cut(needed.T, halo)
-    if min(across, down) + call >= (tall + 2 * halo) * (wide + 2 * halo):
-        yield x, y, x + wide, y + tall
-    elif across <= down:
-        yield from rectangles(needed[:row], halo, call, x, y)
-        yield from rectangles(needed[row:], halo, call, x, y + row)
-    else:
-        yield from rectangles(needed[:, :column], halo, call, x, y)
-        yield from rectangles(needed[:, column:], halo, call, x + column, y)
+    if min(across, down) + 2 * call < cost(whole):
+        return cut(True, row) if across <= down else cut(False, column)
+    # Round a hole or a curve, the first cut gains nothing and only the later ones do.
+    if needed.size - np.count_nonzero(needed) > 2 * halo * (min(tall, wide) + 2 * halo) + call:
+        return min(whole, cut(tall >= wide, max(tall, wide) // 2), key=cost)
+    return whole
 
 
 def _best_cut(needed: Mask, halo: float) -> tuple[float, int]:

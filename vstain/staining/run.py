@@ -21,6 +21,7 @@ from vstain.images import _SAVE_OPTIONS, ImageLike, Pixels, image_format, read_b
 from vstain.sampling import Sampling
 from vstain.slide.pipeline import overlap
 from vstain.slide.reader import check_mpp
+from vstain.slide.tissue import holds_tissue
 from vstain.stainer import Stainer
 from vstain.staining import stamps
 from vstain.staining.slides import Settings, stain_slide
@@ -134,6 +135,8 @@ class _Run:
             with self._attempt(task):
                 if got:
                     job, pixels, mpp = got
+                    if not holds_tissue(pixels):  # Instance norm would make tissue of its noise.
+                        return job, pixels
                     return job, self.model.stain(pixels, mpp, settings.reference, settings.sampling)
             return None
 
