@@ -20,9 +20,9 @@ from vstain.hardware import autocast, keep_freed_memory
 from vstain.slide.painting import tissue_samples
 from vstain.slide.reader import open_slide
 from vstain.slide.survey import survey
-from vstain.tensors import to_tensor
 from vstain.staining.run import stain
 from vstain.staining.slides import network_scale
+from vstain.tensors import to_tensor
 
 
 def timed(work: Callable[[], object]) -> np.ndarray:
