@@ -25,7 +25,7 @@ stages = dict(
         ema=0.99,
         losses=dict(
             content=dict(weight=0.1, patches=128, width=64),
-            structure=dict(type="local_correlation", view="content", shrinks=[1], weight=0.15),
+            structure=dict(type="local_correlation", view="content", shrinks=[1], weight=0.06),
             identity=None,
             perceptual=None,
             adversarial=dict(weight=0.02, discriminator=dict(width=16, antialias=False)),

@@ -31,6 +31,8 @@ def cli(capsys):
 def one_thread():
     """Tiny networks gain nothing from threads, and the test workers already fill the cores."""
     os.environ["OMP_NUM_THREADS"] = "1"
+    # Staining a slide would shrink these kernel caches, and slow the training tests after it.
+    os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = os.environ["LRU_CACHE_CAPACITY"] = "1024"
     import torch
 
     torch.set_num_threads(1)

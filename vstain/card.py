@@ -58,7 +58,7 @@ def model_card(spec: ModelSpec, info: ModelInfo) -> str:
     if count := scores.pop("n", 0):
         figures = (
             f"On {count:g} validation pairs at the network's scale, stained from the H&E alone "
-            "and compared with the real IHC as it is.\n\n| Metric | Value |\n|---|---|\n"
+            "and compared with the IHC of each pair.\n\n| Metric | Value |\n|---|---|\n"
         ) + "\n".join(f"| {_text(name)} | {value:.4g} |" for name, value in scores.items())
     return _CARD.format(
         tags=json.dumps(["virtual-staining", "pathology", info.method]),

@@ -22,7 +22,9 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
     }
     if wanted in (None, "auto"):
         wanted = next(kind for kind in available if available[kind])
-    if not available.get(str(wanted).partition(":")[0]):
+    kind, colon, number = str(wanted).partition(":")
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if not available.get(kind) or (colon and number not in map(str, range(count))):
         usable = ", ".join(kind for kind in available if available[kind])
         raise VstainError(f"The device {str(wanted)!r} is not available here. Use {usable}.")
     if str(wanted) == "cuda":
@@ -55,3 +57,13 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 29)
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
+def expect_many_shapes() -> None:
+    """Shrink oneDNN's kernel caches. It reads these settings at the process's first convolution.
+
+    It keeps a kernel for each shape that it meets, and a slide's blocks come in many. Strewn
+    through the heap, the kernels keep freed activations from being used again.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "24")

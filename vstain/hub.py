@@ -1,10 +1,9 @@
 """Model folders, on disk and on the Hugging Face Hub. Nothing in one is ever executed."""
 
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -16,15 +15,14 @@ from vstain.info import ModelInfo, ModelSpec
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
+_MARK = {"library": "vstain"}
 
 
 def save(folder: Path, spec: ModelSpec, info: ModelInfo, weights: Mapping[str, Tensor]) -> None:
     """Write a model folder. An earlier model there is replaced, and nothing else is."""
-    taken = [name for name in (CONFIG, CARD) if (folder / name).exists()]
-    if taken and not (folder / WEIGHTS).exists():
-        raise VstainError(f"{folder / taken[0]} is not a model's. Save to an empty folder.")
-    if CONFIG in taken:
-        check_format(read_json(folder / CONFIG), FORMAT_VERSION, folder / CONFIG)
+    taken = [name for name in (WEIGHTS, CONFIG, CARD) if (folder / name).exists()]
+    if taken and not _is_ours(folder / WEIGHTS):
+        raise VstainError(f"{folder / taken[0]} is not a vstain model's. Save to an empty folder.")
     config = {
         "format_version": FORMAT_VERSION,
         "vstain_version": __version__,
@@ -32,12 +30,20 @@ def save(folder: Path, spec: ModelSpec, info: ModelInfo, weights: Mapping[str, T
         "info": info.model_dump(),
     }
     with atomic(folder / WEIGHTS) as partial:
-        save_file({key: value.contiguous() for key, value in weights.items()}, partial)
+        save_file({key: value.contiguous() for key, value in weights.items()}, partial, _MARK)
         partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
         # New weights must never be read with an old config.
         (folder / CONFIG).unlink(missing_ok=True)
     write_text(folder / CARD, model_card(spec, info))
     write_json(folder / CONFIG, config)
+
+
+def _is_ours(weights: Path) -> bool:
+    try:
+        with safe_open(weights, "pt") as file:
+            return file.metadata() == _MARK
+    except (SafetensorError, FileNotFoundError):
+        return False
 
 
 def locate(source: PathLike, revision: str | None = None, token: str | None = None) -> Path:
@@ -87,21 +93,24 @@ def load(folder: Path) -> tuple[ModelSpec, ModelInfo, dict[str, Tensor]]:
         ) from error
 
 
-def push(repo_id: str, write: Callable[[Path], None], private: bool, token: str | None) -> str:
-    """Upload what `write` puts in a folder, as one commit."""
+def push(folder: Path, repo_id: str, private: bool = True, token: str | None = None) -> str:
+    """Upload a model folder's three files, and nothing else in it, as one commit."""
     from huggingface_hub import HfApi
 
     api = HfApi(token=token, library_name="vstain", library_version=__version__)
-    with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder))
-        try:
-            repo = api.create_repo(repo_id, private=private, exist_ok=True)
-            api.upload_folder(repo_id=repo.repo_id, folder_path=folder, commit_message="Add model")
-        except Exception as error:
-            raise VstainError(
-                f"Could not push to {repo_id}: {_cause(error)} "
-                "Check the network, and log in with `hf auth login` and a token that may write."
-            ) from error
+    try:
+        repo = api.create_repo(repo_id, private=private, exist_ok=True)
+        api.upload_folder(
+            repo_id=repo.repo_id,
+            folder_path=folder,
+            allow_patterns=[CONFIG, WEIGHTS, CARD],
+            commit_message="Add model",
+        )
+    except Exception as error:
+        raise VstainError(
+            f"Could not push to {repo_id}: {_cause(error)} "
+            "Check the network, and log in with `hf auth login` and a token that may write."
+        ) from error
     return str(repo)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from vstain.errors import VstainError, some
 from vstain.files import PathLike, atomic
@@ -106,10 +106,12 @@ def resize(pixels: Pixels, height: int, width: int) -> Pixels:
     return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
 
 
-def write_image(path: Path, pixels: Pixels) -> None:
-    kind = image_format(path)
+def write_image(path: Path, pixels: Pixels, description: str = "") -> None:
+    kind, exif = image_format(path), Image.Exif()
+    if description:
+        exif[ExifTags.Base.ImageDescription] = description
     with atomic(path) as partial:
-        Image.fromarray(pixels).save(partial, kind, **_SAVE_OPTIONS.get(kind, {}))
+        Image.fromarray(pixels).save(partial, kind, exif=exif or b"", **_SAVE_OPTIONS.get(kind, {}))
 
 
 def image_format(path: Path) -> str:

@@ -28,6 +28,13 @@ _SMALLEST = 32
 _PIXELS_AT_ONCE = 512**2
 
 
+def resolve_slots(spec: ModelSpec) -> ModelSpec:
+    """Check each slot's options, and write out their defaults."""
+    return ModelSpec(
+        **{slot: SLOTS[slot].resolve(given) for slot, given in spec if given is not None}
+    )
+
+
 class Network(nn.Module):
     """Builds the slots, passing sizes from one to the next, and maps (B, 3, H, W) to the same."""
 
@@ -39,8 +46,7 @@ class Network(nn.Module):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        specs = {slot: SLOTS[slot].resolve(given) for slot, given in spec if given is not None}
-        self.spec = spec = ModelSpec(**specs)
+        self.spec = spec = resolve_slots(spec)
         source, target = (
             given and TOKENIZERS.build(given)
             for given in (spec.source_tokenizer, spec.target_tokenizer)

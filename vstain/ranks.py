@@ -30,9 +30,9 @@ def joined(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if join:
-        # The others wait while rank 0 registers a data set, which can take hours.
+        # The others wait while rank 0 registers a data set, or one rank stains a long cohort.
         dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1)
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=20)
         )
     try:
         yield

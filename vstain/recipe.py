@@ -49,12 +49,18 @@ def load_recipe(
     for name in names:
         _gather(_find(name, Path()), seen, ())
     layers = [*seen.values(), _nest(options or {})]
+    for stage in (stage for layer in layers for stage in _entries(layer, "stages").values()):
+        if stage.get("epochs"):
+            stage.setdefault("steps", None)  # The length that is given last is the one meant.
     merged = merge(layers)
     if "model" not in merged or not merged["model"]:
         raise VstainError(
             f"{' + '.join(names)} has no model. Put a method's recipe first, "
             "as in `vstain train paint mixins/gapbridge`."
         )
+    _check_names(_entries(merged, "stages"), "stage", "train")
+    for stage in _entries(merged, "stages").values():
+        _check_names(_entries(stage, "losses"), "loss", "type")
     recipe = Recipe.check(merged, "The recipe")
     _check_deletions(recipe, layers)
     return recipe
@@ -128,6 +134,20 @@ def flatten(layer: Layer, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[s
         yield (*above, key), value
         if isinstance(value, Mapping):
             yield from flatten(value, (*above, key))
+
+
+def _entries(layer: Layer, key: str) -> dict[str, dict[str, Any]]:
+    found = layer.get(key)
+    return (
+        {k: v for k, v in found.items() if isinstance(v, dict)} if isinstance(found, dict) else {}
+    )
+
+
+def _check_names(entries: dict[str, dict[str, Any]], kind: str, essential: str) -> None:
+    """An entry without its essential key was meant to change another, and is misspelled."""
+    whole = [name for name, entry in entries.items() if essential in entry]
+    for name in entries.keys() - whole:
+        raise VstainError(f"{unknown(kind, name, whole)} A new {kind} needs `{essential}`.")
 
 
 def _check_deletions(recipe: Recipe, layers: Sequence[Layer]) -> None:

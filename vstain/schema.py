@@ -95,10 +95,11 @@ class Validation(Options):
     @field_validator("metrics", mode="before")
     @classmethod
     def _one_or_many(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
+        return given.split(",") if isinstance(given, str) else given
 
 
 class Recipe(Options):
+    format_version: Literal[1] = 1
     method: str = "custom"
     model: ModelSpec
     registration: dict[str, Any] | None = None

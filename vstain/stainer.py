@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from vstain.images import ImageLike, Pixels, read_brightfield, resize
 from vstain.info import ModelInfo, ModelSpec
 from vstain.network import Network
 from vstain.sampling import Sampling
+from vstain.slide.tissue import holds_tissue
 from vstain.tensors import to_pixels, to_tensor
 
 _MOST_PIXELS = 2**28
@@ -91,8 +93,11 @@ class Stainer(Network):
         """`stain` for pixels that are already at the network's scale."""
         height, width = pixels.shape[:2]
         whole = max(height, width) <= self.window if self.window else height * width <= 1100**2
+        style = self._style(reference, sampling)
+        if not holds_tissue(pixels):  # Tile statistics would make tissue of the noise in glass.
+            return pixels.copy()
         if whole:
-            return self._paint(pixels[None], self._style(reference, sampling), sampling)[0]
+            return self._paint(pixels[None], style, sampling)[0]
         samples = tiling.sample_tiles(pixels, self.info.tile_size)
         return tiling.stain_in_blocks(self.brush(samples, reference, sampling), pixels)
 
@@ -145,7 +150,9 @@ class Stainer(Network):
 
     def push_to_hub(self, repo_id: str, private: bool = True, token: str | None = None) -> str:
         """Upload to the Hugging Face Hub and give the repo's address."""
-        return hub.push(repo_id, self.save_pretrained, private, token)
+        with TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            return hub.push(Path(folder), repo_id, private, token)
 
 
 def _shrink(pixels: Pixels, factor: float) -> Pixels:

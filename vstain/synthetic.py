@@ -47,9 +47,9 @@ def draw_section(seed: int, side: int = 192) -> Section:
     centres = centres[tissue[*centres.T] == 1]
     levels = rng.integers(0, 4, len(centres)) * (tumour[*centres.T] > 0.5)
     labels = np.zeros((size, size), dtype=np.int64)
-    for number, (centre, radius) in enumerate(zip(centres, _RADII[levels], strict=True), start=1):
+    for number, ((y, x), radius) in enumerate(zip(centres, _RADII[levels], strict=True), start=1):
         turn = rng.uniform(0, np.pi)
-        labels[ellipse(*centre, 1.1 * radius, radius / 1.1, labels.shape, turn)] = number
+        labels[ellipse(y, x, 1.1 * radius, radius / 1.1, labels.shape, turn)] = number
 
     def nuclear(amounts: Floats) -> Floats:
         return gaussian_filter(np.append(0.0, amounts)[labels], 0.7)

@@ -10,7 +10,7 @@ from vstain.images import Pixels
 def to_tensor(pixels: Pixels | Tensor, device: torch.device | str = "cpu") -> Tensor:
     """uint8 (B, H, W, 3) to float (B, 3, H, W) in [-1, 1], channels-last."""
     if isinstance(pixels, np.ndarray):
-        pixels = torch.from_numpy(np.require(pixels, requirements="CW"))
+        pixels = torch.from_numpy(np.require(pixels, requirements=("C", "W")))
     return pixels.to(device).permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
 
 

@@ -84,15 +84,15 @@ def region(image: Pixels, top: int, left: int, height: int, width: int) -> Pixel
 
 def sample_tiles(image: Pixels, side: int) -> list[Pixels]:
     """Tiles spread evenly over the image, up to about `SAMPLE_PIXELS` in all."""
-    places = list(blocks(*image.shape[:2], side))
+    places = list(blocks(image.shape[0], image.shape[1], side))
     most = max(4, SAMPLE_PIXELS // side**2)
     chosen = np.random.default_rng(0).permutation(len(places))[:most]
-    return [region(image, *places[index][:2], side, side) for index in chosen]
+    return [region(image, places[i][0], places[i][1], side, side) for i in chosen]
 
 
 def stain_in_blocks(brush: Brush, image: Pixels) -> Pixels:
     stained, halo = np.empty_like(image), brush.halo
-    for top, left, height, width in blocks(*image.shape[:2], brush.core):
+    for top, left, height, width in blocks(image.shape[0], image.shape[1], brush.core):
         padded = (round_up(size, brush.grid) + 2 * halo for size in (height, width))
         block = brush(region(image, top - halo, left - halo, *padded))
         stained[top : top + height, left : left + width] = block[halo:, halo:][:height, :width]

@@ -25,6 +25,20 @@ def lay_out(root, pattern, names, stains):
 
 BCI_NAMES = ["00000_train_1+", "00001_test_0"]
 LAYOUTS = {
+    "folders spelled out": (
+        "{split}/{stain}/{name}.png",
+        ["HE", "IHC"],
+        ["a_Training", "a_validation"],
+        None,
+        [(None, None, "train"), (None, None, "val")],
+    ),
+    "folders capitals": (
+        "{stain}/{split}/{name}.png",
+        ["HE", "IHC"],
+        ["a_Train", "a_Test"],
+        None,
+        [(None, None, "train"), (None, None, "test")],
+    ),
     # key: pattern, the two stains, names; then marker, and each pair's patient, label and split
     "bci": (
         "{stain}/{split}/{name}.png",
@@ -93,6 +107,7 @@ def test_each_layout_is_found_and_read(tmp_path, layout):
     found = read_pairs(tmp_path)
     assert found == read_pairs(tmp_path, {"type": layout.split()[0]})
     assert found.marker == marker
+    found.pairs.sort(key=lambda pair: names.index(pair.he.stem))
     assert [(pair.patient, pair.label, pair.split) for pair in found.pairs] == expected
     for pair, name in zip(found.pairs, names, strict=True):
         paths = (pattern.format(stain=s, name=name, split=name.split("_")[1]) for s in stains)
@@ -107,6 +122,12 @@ def test_missing_data_says_what_is_expected(tmp_path, key):
             read_pairs(root, {"type": key})
         assert kind.layout in str(error.value)
         assert kind.source in str(error.value)
+
+
+def test_a_folder_that_names_no_split_is_not_dropped(tmp_path):
+    lay_out(tmp_path, "{split}/{stain}/{name}.png", ["a_train", "a_holdout"], ["HE", "IHC"])
+    with pytest.raises(VstainError, match="'holdout' train, val or test"):
+        read_pairs(tmp_path)
 
 
 def test_a_marker_is_chosen_and_never_guessed(tmp_path):
@@ -244,5 +265,5 @@ def test_both_images_and_the_mask_are_augmented_alike(tmp_path, cache):
 @pytest.mark.extended
 def test_the_real_bci_sample(shared):
     found = read_pairs(shared / "data/bci")
-    assert [pair.label for pair in found.pairs] == ["1+", "3+", "3+", "1+", "1+", "0", "3+"]
+    assert [pair.label for pair in found.pairs] == ["0", "3+", "1+", "3+", "3+", "1+", "1+"]
     assert Tiles(found.pairs, 2, 0)[0].shape == (512, 512, 7)

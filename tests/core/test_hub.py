@@ -5,6 +5,7 @@ import sys
 import threading
 
 import pytest
+import torch
 from core_kit import PAINT, PRINTER, model, same
 from hub_server import TOKEN, Hub
 from huggingface_hub import ModelCard
@@ -102,7 +103,8 @@ def test_wrong_folders_and_damaged_weights_are_named(folder):
 
 def test_saving_never_overwrites_a_stranger(tmp_path):
     (tmp_path / "README.md").write_text("mine")
-    with pytest.raises(VstainError, match="not a model's"):
+    save_file({"weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(VstainError, match="not a vstain model's"):
         model(PRINTER).save_pretrained(tmp_path)
     assert (tmp_path / "README.md").read_text() == "mine"
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from core_kit import PAINT, model, rows, same, step_of, tile, weights
 from torch.nn import functional as F
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 import vstain
 from vstain import VstainError
 from vstain.components.tokenizers.residual import projection_of
+from vstain.images import read_image, write_image
 from vstain.sampling import Sampling, greedy
 from vstain.tensors import to_tensor
 from vstain.training.cache import FrozenCache
@@ -148,6 +150,21 @@ def test_uncertainty_is_the_deviation_of_the_dab(paint, monkeypatch):
     stains = iter([white, np.array([[[176, 116, 87], [255, 255, 255]]], np.uint8)])
     monkeypatch.setattr(paint, "stain", lambda *_, **__: next(stains))
     np.testing.assert_allclose(paint.uncertainty(white, 2), [[0.6 / 2**0.5, 0]], atol=0.01)
+
+
+def test_sampling_and_uncertainty_from_the_command(paint, cli, tmp_path):
+    paint.save_pretrained(tmp_path / "model")
+    write_image(tmp_path / "he.png", HE)
+    given = tmp_path / "model", tmp_path / "he.png"
+    assert (
+        cli("stain", *given, tmp_path / "a.png", "--top-k", 3, "--seed", 2, "--device", "cpu")[0]
+        == 0
+    )
+    expected = paint.stain(HE, sampling=Sampling(top_k=3, seed=2))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), expected)
+    assert cli("uncertainty", *given, tmp_path / "u.tif", "--samples", 2)[0] == 0
+    assert tifffile.imread(tmp_path / "u.tif").shape == (64, 64)
+    assert cli("uncertainty", *given, tmp_path / "u.tif")[0] == 1
 
 
 def test_with_gapbridge_the_tokens_come_from_the_target_pulled_back():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import vstain
 from vstain import VstainError, catalogue
+from vstain.cli.train import parse_options
 from vstain.recipe import flatten, load_recipe, merge, named_recipes, summary
 from vstain.registries import DATASETS, KINDS, LOSSES, TRANSLATORS
 from vstain.training.parts import Parts, plan_stages
@@ -98,6 +99,10 @@ def test_the_networks_have_the_published_sizes():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ([PRINTER, "--cfg-options", "stages.translater.epochs=5"], "Did you mean 'translator'"),
+        ([PRINTER, "--cfg-options", "stages.translator.losses.pixle.weight=2"], "mean 'pixel'"),
+        ([PRINTER, "--cfg-options", "device=cpu:x"], "not available"),
+        ([PAINT, "--cfg-options", "stages.head.reuse=nowhere"], "no finished stage"),
         (["printr"], "Did you mean 'printer'"),
         (["mixins/gapbridge"], "has no model"),
         ([PRINTER, "--cfg-options", "data.crpo=64"], "Did you mean 'crop'"),
@@ -138,6 +143,29 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, sections, tmp_path, 
     assert error.count("\n") == 1
     assert re.search(message, error), error
     assert not (tmp_path / "run").exists()
+
+
+def test_values_on_the_command_line():
+    typed = {
+        "CC BY 4.0": "CC BY 4.0",
+        r"^(\d{2,3})_": r"^(\d{2,3})_",
+        "007": "007",
+        "1e-4": 1e-4,
+        "None": None,
+        "true": True,
+        "[ssim, psnr]": ["ssim", "psnr"],
+        "[8,16]": [8, 16],
+        "{'type': 'fsq'}": {"type": "fsq"},
+        "": "",
+    }
+    assert {text: parse_options([f"key={text}"])["key"] for text in typed} == typed
+
+
+def test_the_length_that_is_given_last_wins():
+    assert (
+        load_recipe("printer_small", {"stages.translator.epochs": 1}).stages["translator"].steps
+        is None
+    )
 
 
 def test_a_registry_never_calls_a_dotted_path(tmp_path):

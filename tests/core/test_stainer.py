@@ -65,6 +65,11 @@ def test_fixed_statistics_of_one_tile_are_its_own_and_leave_the_model_alone():
     np.testing.assert_array_equal(stainer.stain(HE[::2, ::2]), before)
 
 
+def test_glass_stays_glass():
+    glass = np.random.default_rng(0).normal(243, 2, (64, 64, 3)).astype(np.uint8)
+    np.testing.assert_array_equal(model(PRINTER).stain(glass), glass)
+
+
 def test_style_changes_the_output():
     stainer = model(PRINTER)
     pale, brown = (

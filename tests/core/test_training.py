@@ -18,6 +18,7 @@ from vstain.data.tiles import Tiles
 from vstain.files import locked
 from vstain.images import write_image
 from vstain.schema import Schedule
+from vstain.synthetic import write_sections
 from vstain.training import pace
 from vstain.training.folder import RunFolder
 from vstain.training.learner import Learner
@@ -230,6 +231,58 @@ def test_parts_start_from_a_run_or_a_model_folder(run, sections, tmp_path):
     assert same(weights(tmp_path), weights(run))
 
 
+def test_a_leak_is_known_by_the_images_whatever_they_are_called(run, sections, tmp_path):
+    options = {"init.translator": str(run / "model"), "data.fold": 1, "data.name": "renamed"}
+    with pytest.raises(VstainError, match="holds out"):
+        vstain.train(PRINTER, sections, tmp_path / "a", max_steps=1, options=options)
+    write_sections(tmp_path / "others", 8, side=48)
+    assert (
+        vstain.train(
+            PRINTER, tmp_path / "others", tmp_path / "a", max_steps=1, options=options
+        ).info.steps
+        == 5
+    )
+    with pytest.raises(VstainError, match="other pairs"):
+        vstain.train(PRINTER, tmp_path / "others", run, resume=True)
+    with pytest.raises(VstainError, match="holds out"):
+        vstain.train(
+            PRINTER,
+            sections,
+            tmp_path / "b",
+            options=options | {"init.translator": str(tmp_path / "a")},
+        )
+
+
+def test_an_unfinished_run_lends_no_parts(sections, tmp_path):
+    vstain.train(PAINT, sections, tmp_path / "a", max_steps=1)
+    RunFolder(tmp_path / "a").set_aside("head")
+    with pytest.raises(VstainError, match="has not finished"):
+        vstain.train(PAINT, sections, tmp_path / "b", options={"init.head": str(tmp_path / "a")})
+
+
+def test_a_resumed_run_takes_a_lower_rate(run, tmp_path):
+    shutil.copytree(run, tmp_path, dirs_exist_ok=True)
+    vstain.train(
+        PRINTER,
+        None,
+        tmp_path,
+        resume=True,
+        max_steps=5,
+        options={"stages.translator.optimizer.lr": 1e-12},
+    )
+    key = "parts.model.translator.last.weight"
+    torch.testing.assert_close(
+        *(RunFolder(r).load("translator")["live"][key] for r in (run, tmp_path))
+    )
+
+
+def test_a_long_set_up_does_not_use_up_the_minutes(sections, tmp_path):
+    vstain.train(
+        PRINTER, sections, tmp_path, max_steps=3, max_minutes=60, started=time.monotonic() - 7200
+    )
+    assert rows(tmp_path)[-1]["step"] == 3
+
+
 def test_max_minutes_fits_every_stage_and_its_schedule(sections, tmp_path, monkeypatch):
     # A clock on which each step takes a second, and nothing else takes any time.
     now, update = [0], Learner.update
@@ -253,9 +306,11 @@ def test_a_recipe_can_register_its_pairs_first(sections, tmp_path):
     vstain.train(
         [*recipes, "ablations/paint_no_registration"], sections, tmp_path / "b", max_steps=1
     )
-    aligned, plain = (RunFolder(tmp_path / name).splits().test for name in "ab")
+    plain = RunFolder(tmp_path / "a").splits().test
+    assert plain == RunFolder(tmp_path / "b").splits().test
+    aligned = RunFolder(tmp_path / "b").splits(registered=True).test
     assert [pair.name for pair in aligned] == [pair.name for pair in plain] != []
-    assert all(pair.mask and pair.ihc.is_relative_to(tmp_path / "a/pairs") for pair in aligned)
+    assert all(pair.mask and pair.ihc.is_relative_to(tmp_path / "b") for pair in aligned)
     assert rows(tmp_path / "a")[1]["pixel"] != rows(tmp_path / "b")[1]["pixel"]
 
 

@@ -25,7 +25,10 @@ VARIANTS = {
         {"model.translator": {"type": "adain_resnet", "width": 4, "blocks": 1}},
     ),
     "paint gapbridge": ([PAINT, "mixins/gapbridge"], {}),
-    "paint generated": ([PAINT, "mixins/gapbridge"], {"registration.moving": "output"}),
+    "paint generated": (
+        [PAINT, "mixins/gapbridge"],
+        {"registration.moving": "output", "stages.registration": None},
+    ),
     "paint style": ([PAINT, "mixins/prototype_style"], {}),
     "affine": ([PRINTER], {"registration.type": "affine"}),
     "gumbel": ([PRINTER], {"model.style.type": "gumbel"}),

@@ -75,6 +75,9 @@ def evaluate(
 def test(
     run: Annotated[Path, typer.Argument(help="A training run's folder.")],
     data_root: Annotated[Path | None, typer.Option(help="The data, if it has moved.")] = None,
+    registered: Annotated[
+        bool, typer.Option("--registered", help="Register the real IHC onto the H&E first.")
+    ] = False,
     protocol: Protocol = "default",
     metrics: Metrics = None,
     json: Json = None,
@@ -92,6 +95,7 @@ def test(
     result = evaluate_run(
         *(run, protocol, _keys(metrics)),
         data_root=data_root,
+        registered=registered,
         weights=weights or (),
         controls=controls,
         report=report,

@@ -49,6 +49,8 @@ def push(
     public: Annotated[bool, Option("--public", help="Make a new repo public.")] = False,
 ) -> None:
     """Upload a model to the Hugging Face Hub. A new repo is private."""
-    from vstain.factory import from_pretrained
+    from vstain import factory, hub
 
-    print(from_pretrained(model, "cpu").push_to_hub(repo, private=not public))
+    folder = hub.locate(model)
+    factory.from_pretrained(folder, "cpu")  # Nothing is published that does not load.
+    print(hub.push(folder, repo, private=not public))

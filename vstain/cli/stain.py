@@ -1,12 +1,12 @@
-"""`vstain stain`."""
+"""`vstain stain` and `vstain uncertainty`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from vstain.cli.app import app
+from vstain.errors import VstainError
 
 
 @app.command()
@@ -41,6 +41,9 @@ def stain(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace outputs that exist already.")
     ] = False,
+    top_k: Annotated[int | None, Option(help="Sample tokens from the likeliest K.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample tokens from the likeliest share P.")] = None,
+    seed: Annotated[int | None, Option(help="Sample tokens with this seed.")] = None,
     device: Annotated[
         str | None, Option(help="cpu, cuda, cuda:1 or mps. The best there is by default.")
     ] = None,
@@ -49,17 +52,13 @@ def stain(
 
     Run it again to go on after an interruption: finished files are skipped.
     """
-    from vstain.factory import from_pretrained
+    from vstain.sampling import Sampling
     from vstain.staining import run
 
-    stainer = from_pretrained(model, device)
-    if not stainer.window:
-        # oneDNN keeps a kernel for each shape that it meets. Blocks come in many shapes, and the
-        # kernels, strewn through the heap, keep freed activations from being used again.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
-        os.environ.setdefault("LRU_CACHE_CAPACITY", "24")
+    given = {"top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling = {key: value for key, value in given.items() if value is not None}
     run.stain(
-        stainer,
+        model,
         source,
         output,
         mpp=mpp,
@@ -68,4 +67,30 @@ def stain(
         lossless=lossless,
         slide_format=slide_format,
         overwrite=overwrite,
+        device=device,
+        sampling=Sampling.check(sampling, "Sampling") if sampling else None,
     )
+
+
+@app.command()
+def uncertainty(
+    model: Annotated[str, Argument(help="A model with a head, such as PAINT.")],
+    image: Annotated[Path, Argument(help="An H&E image.")],
+    output: Annotated[Path, Argument(help="A new .tif file, of float32 optical densities.")],
+    samples: Annotated[int, Option(help="How many stains to sample.")] = 8,
+    mpp: Annotated[float | None, Option(help="The image's µm per pixel.")] = None,
+) -> None:
+    """Map each pixel's standard deviation of DAB over sampled stains."""
+    if output.exists() or output.suffix.lower() not in (".tif", ".tiff"):
+        raise VstainError(f"{output} must be a .tif file that does not exist yet.")
+
+    from tifffile import imwrite
+
+    from vstain.factory import from_pretrained
+    from vstain.files import atomic
+    from vstain.staining.tasks import stated_mpp
+
+    deviation = from_pretrained(model).uncertainty(image, samples, mpp or stated_mpp(image))
+    with atomic(output) as partial:
+        imwrite(partial, deviation)
+    print(f"Wrote {output}: {deviation.mean():.3f} on average, and {deviation.max():.3f} at most.")

@@ -1,5 +1,7 @@
 """`vstain train` and `vstain demo`."""
 
+import ast
+import re
 import time
 from itertools import count
 from pathlib import Path
@@ -57,19 +59,22 @@ def train(
 
 
 def parse_options(settings: list[str]) -> dict[str, Any]:
-    """Numbers, true, false, None, [lists] and text, as mmengine reads them."""
-    from mmengine.config import DictAction
-
     options = {}
     for setting in settings:
         key, equals, text = setting.partition("=")
         if not equals or not key:
             raise VstainError(f"--cfg-options takes KEY=VALUE, not {setting!r}.")
-        try:
-            options[key] = DictAction._parse_iterable(text)
-        except AssertionError as error:
-            raise VstainError(f"--cfg-options {setting}: {error}.") from error
+        options[key] = _value(text)
     return options
+
+
+def _value(text: str) -> Any:
+    """A Python literal, true, false, or a [list,of,words]. Anything else is text as typed."""
+    try:
+        return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError):
+        words = re.fullmatch(r"\[([\w\s,.]+)\]", text)
+        return [_value(word.strip()) for word in words[1].split(",")] if words else text
 
 
 @app.command()

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from vstain.components.layers import binomial_blur, small_xavier
 from vstain.components.statistics import TileNorm
 from vstain.contracts import Discriminator
+from vstain.errors import VstainError
 from vstain.registries import DISCRIMINATORS
 
 
@@ -30,6 +31,14 @@ def _levels(in_channels: int, width: int, layers: int, antialias: bool) -> nn.Se
     return levels
 
 
+def _check_size(image: Tensor, least: int) -> None:
+    if min(image.shape[2:]) < least:
+        raise VstainError(
+            f"The discriminator needs crops of at least {least} px, not {min(image.shape[2:])}. "
+            "Raise data.crop, or lower its `layers`."
+        )
+
+
 @DISCRIMINATORS.register("patchgan")
 class PatchGAN(Discriminator):
     """The PatchGAN of pix2pix, or with `antialias` that of CUT, which PRINTER uses.
@@ -51,6 +60,7 @@ class PatchGAN(Discriminator):
         small_xavier(self)
 
     def forward(self, image: Tensor) -> list[Tensor]:
+        _check_size(image, 3 * 2 ** (len(self.levels) - 1))
         return [self.last(self.levels(image))]
 
 
@@ -71,6 +81,7 @@ class MultiScalePatchGAN(Discriminator):
         )
 
     def forward(self, image: Tensor) -> list[Tensor]:
+        _check_size(image, 2 ** len(self.levels))
         x, maps = self.levels[0](image), []
         for index, judge in enumerate(self.judges, start=1):
             x = self.levels[index](x)

@@ -1,10 +1,14 @@
 """Building blocks that several components share, written to be fast on channels-last tensors."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from vstain.hardware import full_precision
 
 
 class _Reflect(torch.autograd.Function):
@@ -13,7 +17,7 @@ class _Reflect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, by: int) -> Tensor:
         ctx.by = by
-        with torch.autocast(x.device.type, enabled=False):
+        with full_precision(x):
             return F.pad(x, [by] * 4, "reflect")
 
     @staticmethod
@@ -99,9 +103,24 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
     return ((values.flatten(1) * mask).sum(1) / mask.sum(1).clamp_min(1)).mean()
 
 
-def shrink_mask(mask: Tensor, size: tuple[int, ...]) -> Tensor:
+@lru_cache(maxsize=256)
+def _averaging(before: int, after: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return F.adaptive_avg_pool1d(torch.eye(before, device="cpu"), after).to(device)
+
+
+def area_resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Adaptive average pooling, as two matrix products since MPS lacks it for uneven sizes."""
+    if x.shape[2:] == tuple(size):
+        return x
+    rows, columns = (_averaging(*sides, x.device) for sides in zip(x.shape[2:], size, strict=True))
+    with full_precision(x):
+        return rows.T @ x.float() @ columns
+
+
+def shrink_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
     """The mask on a coarser grid. A cell is valid only if all of its pixels are."""
-    return -F.adaptive_max_pool2d(-mask, size)
+    return (area_resize(1 - mask, size) == 0).float()
 
 
 def perplexity(counts: Tensor) -> Tensor:

@@ -1,17 +1,15 @@
 """The folder layouts of the public sets, two plain folders, and a manifest."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from vstain.data import manifest as manifest
-from vstain.data.pairs import Dataset, Pair, PairSet, Split
+from vstain.data.pairs import SPLIT_NAMES, Dataset, Pair, PairSet
 from vstain.errors import VstainError, some, unknown
 from vstain.images import match_folders
 from vstain.registries import DATASETS
-
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 def _child(folder: Path, name: str) -> Path:
@@ -20,14 +18,22 @@ def _child(folder: Path, name: str) -> Path:
     return next((path for path in children if path.name.lower() == name.lower()), folder / name)
 
 
-def _split_pairs(folders: Callable[[Split], tuple[Path, Path]]) -> list[Pair]:
-    """The pairs of every split that has either of its two folders."""
-    return [
-        Pair(f"{split}/{name}", he, ihc, split=split)
-        for split in SPLITS
-        if any(folder.exists() for folder in folders(split))
-        for name, (he, ihc) in match_folders(*folders(split)).items()
-    ]
+def _split_pairs(places: Iterable[tuple[str, Path, Path]]) -> list[Pair]:
+    """The pairs in each (split's name, H&E folder, IHC folder) of which either folder exists."""
+    pairs = []
+    for called, he, ihc in places:
+        if he.is_dir() or ihc.is_dir():
+            if not (split := SPLIT_NAMES.get(called.lower())):
+                raise VstainError(f"{he} is in no split. Call {called!r} train, val or test.")
+            matched = match_folders(he, ihc).items()
+            pairs += [Pair(f"{called}/{name}", *files, split=split) for name, files in matched]
+    return pairs
+
+
+def _lettered(start: str, folder: Path) -> list[tuple[str, Path, Path]]:
+    """The splits whose folders are named like `start`trainA and `start`trainB."""
+    names = {path.name[:-1] for path in folder.glob("[!.]*[AB]") if path.name.startswith(start)}
+    return [(n.removeprefix(start), folder / f"{n}A", folder / f"{n}B") for n in sorted(names)]
 
 
 def _one_marker(found: Iterable[Path], marker: str | None, root: Path) -> Path:
@@ -52,21 +58,15 @@ class BCI(Dataset):
     _NAME = re.compile(r"\d+_(?:train|val|test)_(0|[123]\+)")
 
     def matches(self, root: Path) -> bool:
-        return any(self._NAME.fullmatch(p.stem) for p in _stain_folders(root, "train")[0].glob("*"))
+        folders = root / "HE" / "train", root / "train" / "HE"
+        return any(self._NAME.fullmatch(p.stem) for folder in folders for p in folder.glob("*"))
 
     def read(self, root: Path) -> PairSet:
         pairs = [
             replace(pair, label=named[1] if (named := self._NAME.fullmatch(pair.he.stem)) else None)
-            for pair in _split_pairs(lambda split: _stain_folders(root, split))
+            for pair in Folders().read(root).pairs
         ]
         return PairSet(pairs, "BCI (Liu et al. 2022)", "HER2", "non-commercial", 0.46)
-
-
-def _stain_folders(root: Path, split: str) -> tuple[Path, Path]:
-    """A split's H&E and IHC folders, whether the split is above or below the stain."""
-    if _child(root, "HE").is_dir():
-        return _child(root, "HE") / split, _child(root, "IHC") / split
-    return _child(root / split, "HE"), _child(root / split, "IHC")
 
 
 @DATASETS.register("ab")
@@ -79,7 +79,7 @@ class AB(Dataset):
         return (root / "trainA").is_dir()
 
     def read(self, root: Path) -> PairSet:
-        return PairSet(_split_pairs(lambda split: (root / f"{split}A", root / f"{split}B")))
+        return PairSet(_split_pairs(_lettered("", root)))
 
 
 @DATASETS.register("mist")
@@ -134,11 +134,12 @@ class HIT(Dataset):
     def read(self, root: Path) -> PairSet:
         start = _one_marker(self._markers(root), self.marker, root)
 
-        def unzipped(part: str) -> Path:
-            folder = Path(f"{start}_{part}")
-            return next((f for f in (folder / folder.name, folder / part) if f.is_dir()), folder)
+        def unzipped(folder: Path) -> Path:
+            inner = folder / folder.name, folder / folder.name.removeprefix(f"{start.name}_")
+            return next((path for path in inner if path.is_dir()), folder)
 
-        pairs = _split_pairs(lambda split: (unzipped(f"{split}A"), unzipped(f"{split}B")))
+        places = _lettered(f"{start.name}_", start.parent)
+        pairs = _split_pairs((split, unzipped(he), unzipped(ihc)) for split, he, ihc in places)
         return PairSet(pairs, "HIT (Zhang et al. 2024)", start.name, "non-commercial")
 
 
@@ -178,18 +179,22 @@ class Folders(Dataset):
         self.he, self.ihc = he, ihc
 
     def matches(self, root: Path) -> bool:
-        return _child(root, self.he).is_dir() or _child(root / "train", self.he).is_dir()
+        above = [root, *(_child(root, name) for name in SPLIT_NAMES)]
+        return any(_child(folder, self.he).is_dir() for folder in above)
 
     def read(self, root: Path) -> PairSet:
         if not _child(root, self.he).is_dir():
+            splits = sorted(root.glob("[!.]*/"))
             return PairSet(
-                _split_pairs(lambda s: (_child(root / s, self.he), _child(root / s, self.ihc)))
+                _split_pairs((s.name, _child(s, self.he), _child(s, self.ihc)) for s in splits)
             )
         matched = match_folders(_child(root, self.he), _child(root, self.ihc))
         return PairSet(
             [
                 Pair(
-                    name, *paths, split=next((s for s in SPLITS if name.startswith(f"{s}/")), None)
+                    name,
+                    *paths,
+                    split=SPLIT_NAMES.get(name.partition("/")[0].lower()) if "/" in name else None,
                 )
                 for name, paths in matched.items()
             ]

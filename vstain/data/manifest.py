@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import PositiveFloat
 
-from vstain.data.pairs import Dataset, Pair, PairSet, Split
+from vstain.data.pairs import SPLIT_NAMES, Dataset, Pair, PairSet
 from vstain.errors import VstainError, unknown
 from vstain.files import check_format, read_json
 from vstain.options import Options
@@ -15,16 +15,6 @@ FORMAT_VERSION = 1
 MANIFEST, FACTS = "manifest.csv", "pairs.json"
 
 _ALIASES = {"h&e": "he", "he_path": "he", "ihc_path": "ihc", "patient_id": "patient"}
-_SPLITS: dict[str, Split | None] = {
-    "": None,
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 
 
 class _Facts(Options):
@@ -70,7 +60,7 @@ def _pair(row: Row, folder: Path) -> Pair:
         return path
 
     split = cells.get("split", "").lower()
-    if split not in _SPLITS:
+    if split and split not in SPLIT_NAMES:
         raise unknown(f"split in {row.where}:", split, ("train", "val", "test"))
     return Pair(
         name=cells.get("name") or cells["he"].replace("\\", "/").rpartition(".")[0],
@@ -79,5 +69,5 @@ def _pair(row: Row, folder: Path) -> Pair:
         mask=file("mask") if cells.get("mask") else None,
         patient=cells.get("patient") or None,
         label=cells.get("label") or None,
-        split=_SPLITS[split],
+        split=SPLIT_NAMES.get(split),
     )

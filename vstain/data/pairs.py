@@ -6,6 +6,16 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 Split = Literal["train", "val", "test"]
+SPLIT_NAMES: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+"""What people call the splits, in lower case."""
 
 
 @dataclass(frozen=True)

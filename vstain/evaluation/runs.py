@@ -38,6 +38,7 @@ def evaluate_run(
     metrics: Sequence[str] | None = None,
     *,
     data_root: PathLike | None = None,
+    registered: bool = False,
     weights: Sequence[PathLike] = (),
     controls: bool = True,
     report: PathLike | None = None,
@@ -46,11 +47,12 @@ def evaluate_run(
 ) -> Result:
     """Evaluate a run on its test split. Stains and results go in `RUN/test`.
 
-    `data_root` is where the data is now, if it has moved. The rest is as in `evaluate`.
+    `data_root` is where the data is now, if it has moved. With `registered`, the real IHC images
+    are first registered onto their H&E, as in PAINT's tables. The rest is as in `evaluate`.
     """
     folder = RunFolder(Path(run))
     recipe = folder.recipe()
-    splits = folder.splits(None if data_root is None else str(data_root))
+    splits = folder.splits(None if data_root is None else str(data_root), registered)
     pairs, notes = splits.test or splits.val, []
     if not pairs:
         raise VstainError(f"The run in {run} holds no pairs out. Train it with data.fold set.")

@@ -1,27 +1,22 @@
 """Staining an image, a slide or a folder, alone or as one of torchrun's processes."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 import torch
-from PIL import ExifTags, Image
-from torch import distributed
 
 from vstain import ranks
 from vstain.console import progress_bar, say
 from vstain.errors import VstainError, some
 from vstain.factory import from_pretrained
-from vstain.files import PathLike, atomic
-from vstain.hardware import choose_device
-from vstain.images import _SAVE_OPTIONS, ImageLike, Pixels, image_format, read_brightfield
+from vstain.files import PathLike
+from vstain.hardware import choose_device, expect_many_shapes
+from vstain.images import ImageLike, Pixels, read_brightfield, write_image
 from vstain.sampling import Sampling
 from vstain.slide.pipeline import overlap
 from vstain.slide.reader import check_mpp
-from vstain.slide.tissue import holds_tissue
 from vstain.stainer import Stainer
 from vstain.staining import stamps
 from vstain.staining.slides import Settings, stain_slide
@@ -72,8 +67,11 @@ def stain(
             "The model does not state the µm/px of its training tiles, so the input is taken to "
             "be at their scale. If it is not, set info.mpp in the model's config.json."
         )
+    if not model.window and any(task.is_slide for task in tasks):
+        expect_many_shapes()
     run = _Run(model, Settings(mpp, style, sampling, lossless), overwrite, len(tasks) > 1)
-    with _joined(), progress_bar() as bar:
+    # The processes join only to wait for each other, since torchrun stops all when one exits.
+    with ranks.joined(torch.device("cpu")), progress_bar() as bar:
         share = _share(tasks)
         images = [task for task in share if not task.is_slide]
         row = bar.add_task("Images", total=len(images), visible=bool(images))
@@ -135,15 +133,13 @@ class _Run:
             with self._attempt(task):
                 if got:
                     job, pixels, mpp = got
-                    if not holds_tissue(pixels):  # Instance norm would make tissue of its noise.
-                        return job, pixels
                     return job, self.model.stain(pixels, mpp, settings.reference, settings.sampling)
             return None
 
         def write(task: Task, made: tuple[str, Pixels] | None) -> None:
             with self._attempt(task):
                 if made:
-                    _save(task.output, made[1], stamps.stamp(self.model, made[0]))
+                    write_image(task.output, made[1], stamps.stamp(self.model, made[0]))
             advance()
 
         overlap(tasks, read, work, write)
@@ -171,29 +167,6 @@ class _Run:
             self.failed.append((task.source, str(error) if expected else repr(error)))
             if self.many:
                 say(f"{task.source} failed. Going on with the rest.")
-
-
-def _save(path: Path, pixels: Pixels, description: str) -> None:
-    kind, exif = image_format(path), Image.Exif()
-    exif[ExifTags.Base.ImageDescription] = description
-    with atomic(path) as partial:
-        Image.fromarray(pixels).save(partial, kind, exif=exif, **_SAVE_OPTIONS.get(kind, {}))
-
-
-@contextmanager
-def _joined() -> Iterator[None]:
-    """Join torchrun's group, only to wait for the others: it stops them all when one fails.
-
-    A process may finish hours before the rest, which is far past the usual timeout.
-    """
-    join = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
-    if join:
-        distributed.init_process_group("gloo", timeout=timedelta(days=20))
-    try:
-        yield
-    finally:
-        if join:
-            distributed.destroy_process_group()
 
 
 def _share(tasks: list[Task]) -> list[Task]:

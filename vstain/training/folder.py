@@ -1,10 +1,10 @@
 """A run's folder: its recipe, its checkpoints and its model."""
 
 import pickle
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import torch
 
@@ -15,21 +15,26 @@ from vstain.files import atomic, check_format, read_json, write_json
 from vstain.recipe import flatten
 from vstain.schema import Recipe
 from vstain.tables import read_table, write_table
-from vstain.training.inputs import aligned_splits, split_pairs, wants_aligning
+from vstain.training.inputs import align_pairs, digests, is_registered, split_pairs
 from vstain.training.parts import Parts
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
 
-_MAY_CHANGE = {
-    *("device", "precision", "log_every", "checkpoint_minutes", "validation"),
-    *("max_steps", "max_minutes", "epochs", "steps", "time_share", "root", "cache_gb"),
-}
-_SPLIT_COLUMNS = "name", "patient", "split"
+_MAY_CHANGE = re.compile(
+    r"(device|precision|log_every|checkpoint_minutes|max_steps|max_minutes|validation\..*"
+    r"|data\.(root|cache_gb)|stages\.\w+\.(epochs|steps|time_share|optimizer\.(critic_)?lr))"
+)
+_SPLIT_COLUMNS = "name", "patient", "split", "he", "ihc"
 
 
-def _split_rows(splits: Splits) -> list[tuple[str, str, str]]:
-    return [(p.name, p.patient or "", side) for side, pairs in vars(splits).items() for p in pairs]
+def _split_rows(splits: Splits) -> list[tuple[str, ...]]:
+    sides = [(pair, side) for side, pairs in vars(splits).items() for pair in pairs]
+    hes, ihcs = digests(p.he for p, _ in sides), digests(p.ihc for p, _ in sides)
+    return [
+        (pair.name, pair.patient or "", side, he, ihc)
+        for (pair, side), he, ihc in zip(sides, hes, ihcs, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -53,31 +58,36 @@ class RunFolder:
 
     def record(self, recipe: Recipe, splits: Splits) -> None:
         """Write the resolved recipe, and the side of the split that each pair is on."""
-        self._check_splits(splits)
+        rows = self._same_pairs(splits)
         write_json(self.path / "recipe.json", recipe.model_dump(mode="json", exclude_none=True))
-        write_table(self.path / "splits.csv", _SPLIT_COLUMNS, _split_rows(splits))
+        write_table(self.path / "splits.csv", _SPLIT_COLUMNS, rows)
 
-    def _check_splits(self, splits: Splits) -> None:
-        table = self.path / "splits.csv"
-        if not table.is_file():
-            return
-        stored = {
-            (row.cells["name"], row.cells["split"]) for row in read_table(table, _SPLIT_COLUMNS)
-        }
-        given = {(normalize("NFC", name.strip()), split) for name, _, split in _split_rows(splits)}
-        if changed := sorted({name for name, _ in stored ^ given}):
-            raise VstainError(
-                f"The run in {self.path} had other pairs: {some(changed)} came, went or changed "
-                f"sides. Restore the data that {table} lists, or start another run."
-            )
+    def _same_pairs(self, splits: Splits) -> list[tuple[str, ...]]:
+        """The rows of splits.csv, which must have the images and sides of any that is there."""
+        table, rows = self.path / "splits.csv", _split_rows(splits)
+        if table.is_file():
+            stored = [tuple(row.cells.values()) for row in read_table(table, _SPLIT_COLUMNS)]
+            old, new = ({row[2:]: row[0] for row in each} for each in (stored, rows))
+            if changed := sorted({(old | new)[key] for key in old.keys() ^ new.keys()}):
+                raise VstainError(
+                    f"The run in {self.path} had other pairs: {some(changed)} came, went or "
+                    f"changed. Restore the data that {table} lists, or start another run."
+                )
+        return rows
 
-    def splits(self, root: str | None = None) -> Splits:
-        """The run's training, validation and test pairs. `root` is where the data has moved to."""
+    def splits(self, root: str | None = None, registered: bool = False) -> Splits:
+        """The run's training, validation and test pairs. `root` is where the data has moved to.
+
+        With `registered`, the held-out IHC images are first registered onto their H&E.
+        """
         data = self.recipe().data
         data.root = root or data.root
         splits = split_pairs(data)[1]
-        self._check_splits(splits)
-        return aligned_splits(splits, self.pairs) if wants_aligning(data) else splits
+        self._same_pairs(splits)
+        if not registered or is_registered(data) or not (splits.val or splits.test):
+            return splits
+        held_out = align_pairs(replace(splits, train=[]), self.path / "held_out_pairs")
+        return replace(held_out, train=splits.train)
 
     def registration(self) -> RegistrationNet | None:
         """The trained registration net, if the recipe has one."""
@@ -105,7 +115,8 @@ class RunFolder:
         for key in sorted(old.keys() | new.keys()):
             was, now = old.get(key), new.get(key)
             nested = isinstance(was, dict) and isinstance(now, dict)
-            if was != now and not nested and _MAY_CHANGE.isdisjoint({key[0], *key[1:3][-1:]}):
+            to_come = key[0] == "stages" and key[2:] and not self._checkpoint(key[1]).exists()
+            if was != now and not (nested or to_come or _MAY_CHANGE.fullmatch(".".join(key))):
                 raise VstainError(
                     f"The run in {self.path} has {'.'.join(key)}={was}, not {now}. Resume it with "
                     "its own recipe and options, or choose another --work-dir."
@@ -140,7 +151,7 @@ class RunFolder:
     def final_checkpoint(self) -> Checkpoint:
         found = (self.load(stage) for stage in reversed(self.recipe().stages))
         checkpoint = next(filter(None, found), None)
-        if not checkpoint or not checkpoint["finished"] or not self.model.is_dir():
+        if not checkpoint or not (checkpoint["finished"] and checkpoint["last"]):
             raise VstainError(f"The run in {self.path} has not finished. Resume it first.")
         return checkpoint
 

@@ -17,6 +17,17 @@ from vstain.pairing.sources import named_safely
 from vstain.pairing.store import open_store
 from vstain.pairing.tiles import add_tiles
 from vstain.schema import Data, Recipe
+from vstain.threads import map_ahead
+
+
+def digests(files: Iterable[Path]) -> list[str]:
+    """What tells images apart whatever they are called: a hash of each file's size and start."""
+
+    def digest(file: Path) -> str:
+        with file.open("rb") as stream:
+            return hashlib.sha256(b"%d" % file.stat().st_size + stream.read(2**18)).hexdigest()[:16]
+
+    return list(map_ahead(digest, files, 8))
 
 
 def split_pairs(data: Data) -> tuple[PairSet, Splits]:
@@ -25,19 +36,16 @@ def split_pairs(data: Data) -> tuple[PairSet, Splits]:
     return found, make_splits(pairs, data.val_fraction, data.folds, data.fold, data.split_seed)
 
 
-def wants_aligning(data: Data) -> bool:
-    """A set that `vstain pairs` made is registered already."""
-    return data.align and not Path(data.root or "", FACTS).is_file()
+def is_registered(data: Data) -> bool:
+    """Whether the data is a set that `vstain pairs` made."""
+    return Path(data.root or "", FACTS).is_file()
 
 
-def align_pairs(splits: Splits, folder: Path) -> None:
-    """Register every pair, and drop none, so that the splits are those of the plain data."""
+def align_pairs(splits: Splits, folder: Path) -> Splits:
+    """Register every pair into `folder`, and drop none, so that the splits stay as they are."""
     with open_store(folder, "run") as store:
         add_tiles(store, named_safely(splits.train + splits.val + splits.test), keep_all=True)
         store.finish(PairSet([]), {}, keep_all=True)
-
-
-def aligned_splits(splits: Splits, folder: Path) -> Splits:
     stored = {pair.name: pair for pair in read_pairs(folder).pairs}
 
     def aligned(pairs: list[Pair]) -> list[Pair]:
@@ -77,11 +85,6 @@ class Inputs:
         watched = splits.val[:: -(-len(splits.val) // self.recipe.validation.max_pairs) or 1]
         self.train = Tiles(splits.train, downsample, 0.9 * room)
         self.val = Tiles(watched, downsample, 0.1 * room)
-
-    def patients(self, pairs: Iterable[Pair]) -> list[str]:
-        """Digests of who is among `pairs`, by which another run can tell that it shares none."""
-        names = {f"{self.info.data}/{pair.patient or pair.name}" for pair in pairs}
-        return sorted(hashlib.sha256(name.encode()).hexdigest()[:16] for name in names)
 
     def describe(self) -> str:
         splits, info = self.splits, self.info

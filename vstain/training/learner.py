@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from copy import deepcopy
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from vstain.data.batches import Batch
 from vstain.hardware import autocast
 from vstain.schema import Stage
 from vstain.training.cache import FrozenCache
-from vstain.training.objective import CriticPhase, GeneratorPhase, Losses
+from vstain.training.objective import CriticPhase, GeneratorPhase, Losses, Terms
 from vstain.training.parts import Parts
 from vstain.training.step import Step
 
@@ -56,8 +57,7 @@ class Learner:
     def _adam(self, rates: dict[nn.Parameter, float]) -> torch.optim.Optimizer:
         options = self.stage.optimizer
         groups = [
-            {"params": [p for p in rates if rates[p] == rate], "peak": rate}
-            for rate in dict.fromkeys(rates.values())
+            {"params": list(group), "peak": rate} for rate, group in groupby(rates, rates.get)
         ]
         return torch.optim.AdamW(
             groups, betas=options.betas, weight_decay=options.weight_decay, fused=True
@@ -77,7 +77,7 @@ class Learner:
         for batch in batches:
             shared = torch.Generator().manual_seed(derive_seed(seed, number, 0))
             step = Step(model, registration, batch, self.trained, shared, self.cache)
-            terms = {}
+            terms: Terms = {}
             for index, (phase, _) in enumerate(self.phases):
                 self.critics.requires_grad_(index == 1)
                 wait = isinstance(phase, DistributedDataParallel) and batch is not batches[-1]
@@ -127,7 +127,8 @@ class Learner:
         self.result.load_state_dict(state["weights"])
         self.generator.load_state_dict(state["live"])
         for (_, optimizer), saved in zip(self.phases, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+            # The rates are the recipe's, which may have been lowered since.
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
 
 
 def _synchronised(phase: nn.Module) -> nn.Module:

@@ -36,6 +36,10 @@ class Clock:
         ).tolist()
         return seconds / ranks.count(), bool(stop)
 
+    def limit_setup(self, seconds: float) -> None:
+        """Count at most `seconds` of the time so far, so a long download leaves time to train."""
+        self.started = max(self.started, time.monotonic() - seconds)
+
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         """Turn Ctrl-C and SIGTERM into a request to stop. A second Ctrl-C stops at once."""

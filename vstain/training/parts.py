@@ -77,12 +77,15 @@ def plan_stages(recipe: Recipe, parts: Parts) -> dict[str, tuple[list[str], set[
     present = parts.present()
     if absent := recipe.init.keys() - present.keys():
         raise VstainError(f"init.{min(absent)} names a part that this recipe does not have.")
+    needs = dict(_NEEDS)
+    if parts.registration and parts.registration.moving == "output":
+        needs["registration"] = ("translator",)
     ready, plan = set(recipe.init), {}
     for name, stage in recipe.stages.items():
         trained = [part for part in stage.train if part in present]
         ready = ready | set(trained)
         for part in trained:
-            for needed in _NEEDS.get(part, ()):
+            for needed in needs.get(part, ()):
                 if needed in present and needed not in ready:
                     raise VstainError(
                         f"The stage {name!r} trains {part} while {needed} is still random. Train "

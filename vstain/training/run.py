@@ -11,13 +11,14 @@ from typing import Any
 from vstain import ranks
 from vstain.files import PathLike, locked
 from vstain.hardware import choose_device, keep_freed_memory
+from vstain.network import resolve_slots
 from vstain.recipe import listed, load_recipe
-from vstain.registries import METRICS
+from vstain.registries import LOSSES, METRICS, REGISTRATIONS
 from vstain.schema import Recipe
 from vstain.stainer import Stainer
-from vstain.training.borrowing import initialise, reuse_stage
+from vstain.training.borrowing import initialise, reusable, reuse_stage
 from vstain.training.folder import RunFolder
-from vstain.training.inputs import Inputs, align_pairs, aligned_splits, wants_aligning
+from vstain.training.inputs import Inputs, align_pairs, digests, is_registered
 from vstain.training.pace import Clock
 from vstain.training.parts import Parts, plan_stages
 from vstain.training.stage import Run, StageLoop, announce
@@ -43,12 +44,25 @@ def train(
     root = None if data_root is None else str(data_root)
     flags = {"data.root": root, "seed": seed, "max_steps": max_steps, "max_minutes": max_minutes}
     given = {key: value for key, value in flags.items() if value is not None}
-    recipe = load_recipe(recipes, {**(options or {}), **given})
-    if recipe.data.root:
-        recipe.data.root = str(Path(recipe.data.root).expanduser().absolute())
+    recipe = _resolved(load_recipe(recipes, {**(options or {}), **given}))
     if work_dir is None:
         work_dir = Path("runs", "+".join(Path(name).stem for name in listed(recipes)))
     return train_recipe(recipe, RunFolder(Path(work_dir)), resume, clock)
+
+
+def _resolved(recipe: Recipe) -> Recipe:
+    """With every default and path written out, so that it means the same later and elsewhere."""
+
+    def whole(path: str | None) -> str | None:
+        return path and str(Path(path).expanduser().absolute())
+
+    recipe.data.root, recipe.data.labels = whole(recipe.data.root), whole(recipe.data.labels)
+    recipe.model = resolve_slots(recipe.model)
+    recipe.registration = recipe.registration and REGISTRATIONS.resolve(recipe.registration)
+    for stage in recipe.stages.values():
+        stage.losses = {name: LOSSES.resolve(spec) for name, spec in stage.losses.items()}
+        stage.reuse = whole(stage.reuse)
+    return recipe
 
 
 def train_recipe(recipe: Recipe, folder: RunFolder, resume: bool, clock: Clock) -> Stainer:
@@ -59,14 +73,20 @@ def train_recipe(recipe: Recipe, folder: RunFolder, resume: bool, clock: Clock) 
         parts = Parts(recipe).to(device)
         plan = plan_stages(recipe, parts)
         metrics = {k: METRICS.build({"type": k}, device=device) for k in recipe.validation.metrics}
-        inputs, align = Inputs.find(recipe, parts.model), wants_aligning(recipe.data)
+        inputs = Inputs.find(recipe, parts.model)
+        align = recipe.data.align and not is_registered(recipe.data)
         if not align:
             inputs.load()
-        run = Run(recipe, folder, parts, inputs, metrics, clock)
+        seen = set(digests(pair.he for pair in inputs.splits.train))
+        run = Run(recipe, folder, parts, inputs, metrics, clock, seen)
         # Every stage is built now, so a mistake in the last one does not wait for hours.
         loops = [StageLoop(run, name, *plan[name]) for name in plan]
         for part, source in recipe.init.items():
-            run.total_steps = max(run.total_steps, initialise(parts, part, source, inputs))
+            initialise(run, part, source)
+        for loop in loops:
+            loop.last = loop is loops[-1]
+            if loop.stage.reuse:
+                reusable(run, loop, loop.stage.reuse)
 
         def claim() -> None:
             held.enter_context(locked(folder.path))
@@ -75,9 +95,9 @@ def train_recipe(recipe: Recipe, folder: RunFolder, resume: bool, clock: Clock) 
         ranks.on_first(claim)
         announce(f"{inputs.describe()}\nTraining on {device} in {folder.path}.")
         if align:
-            ranks.on_first(partial(align_pairs, inputs.splits, folder.pairs))
-            inputs.splits = aligned_splits(inputs.splits, folder.pairs)
+            inputs.splits = ranks.on_first(partial(align_pairs, inputs.splits, folder.pairs))
             inputs.load()
+        clock.limit_setup(60 * (recipe.max_minutes or math.inf) / 4)
         while loops:
             _finish_stage(run, loops.pop(0), loops)
 
@@ -100,11 +120,7 @@ def _finish_stage(run: Run, loop: StageLoop, later: Sequence[StageLoop]) -> None
         if moved := ranks.on_first(partial(run.folder.set_aside, stale.name)):
             announce(f"Stage {stale.name} will be trained again. Its checkpoint is now {moved}.")
     if source := loop.stage.reuse:
-        theirs = reuse_stage(run.parts, loop.name, loop.trained, loop.ready, source, run.inputs)
-        loop.step = theirs["step"]
-        loop.seconds, _ = run.clock.read(loop.device)
-        run.total_steps += loop.step
-        loop.save({"weights": run.parts.state_dict()}, run.log_sizes, finished=True)
+        reuse_stage(run, loop, source)
         announce(f"Stage {loop.name}: taken from {source}.")
         return
     rest = sum(other.stage.time_share for other in later if not other.stage.reuse)

@@ -43,6 +43,8 @@ class Run:
     inputs: Inputs
     metrics: Mapping[str, Metric]
     clock: Clock
+    seen: set[str]
+    """Digests of the H&E images that the weights have been trained on, here or in another run."""
     total_steps: int = 0
     scores: dict[str, float] = field(default_factory=dict)
     log_sizes: dict[str, int] = field(default_factory=dict)
@@ -66,6 +68,7 @@ class StageLoop:
             (stage.epochs or 0) * len(run.inputs.splits.train) / per_step
         )
         self.cap = min(self.steps, run.recipe.max_steps or self.steps)
+        self.last = False
         self.step, self.began, self.seconds = 0, 0.0, 0.0
         self.closing_seconds = 2.0
         """How long the last validation and checkpoint will take, which the deadline allows for."""
@@ -135,6 +138,8 @@ class StageLoop:
                     )
             self._validate(learner, log)
             self.save(learner.state(), log.sizes(), finished=True)
+        if self.step < min(self.cap, 20):
+            announce(f"  Warning: time ran out after {self.step} steps, too few to learn from.")
         run.parts.load_state_dict(learner.result.state_dict())
 
     def _batches(self) -> Generator[list[Batch], None, None]:
@@ -202,6 +207,7 @@ class StageLoop:
             "log_sizes": log_sizes,
             "ready": sorted(self.ready),
             "downsample": inputs.info.downsample,
-            "patients": inputs.patients(inputs.splits.train),
+            "seen": sorted(run.seen),
+            "last": self.last,
         }
         ranks.on_first(lambda: run.folder.save(self.name, checkpoint))

@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vstain.components.layers import masked_mean, shrink_mask
+from vstain.components.layers import area_resize, masked_mean, shrink_mask
 from vstain.components.statistics import GlobalMean
 from vstain.errors import VstainError
 
@@ -104,7 +104,7 @@ class ScaleTransformer(nn.Module):
     ) -> list[Tensor]:
         """`latents` are by scale index, and are area-resized to that scale."""
         words = [
-            self.word(F.adaptive_avg_pool2d(latent, self.scales[scale]).flatten(2).mT)
+            self.word(area_resize(latent, [self.scales[scale]] * 2).flatten(2).mT)
             + (self.levels[scale] + self.positions[scale])
             for scale, latent in latents.items()
         ]

@@ -60,7 +60,8 @@ class VoxelMorph(RegistrationNet):
         skips = []
         for layer in self.down:
             skips.append(x)
-            x = layer(x)
+            # oneDNN's bfloat16 gradient of a strided convolution is garbage on a one-column map.
+            x = layer(F.pad(x, [0, 1]) if x.shape[3] == 1 else x)
         for layer, skip in zip(self.up, reversed(skips), strict=True):
             x = torch.cat([F.interpolate(layer(x), skip.shape[2:]), skip.to(x.dtype)], dim=1)
         half = (x.shape[2] + 1) // 2, (x.shape[3] + 1) // 2

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vstain import ranks
-from vstain.components.layers import masked_mean, perplexity, shrink_mask
+from vstain.components.layers import area_resize, masked_mean, perplexity, shrink_mask
 from vstain.components.tokenizers.autoencoder import autoencoder
 from vstain.contracts import Result, Tokenizer
 from vstain.errors import VstainError
@@ -88,17 +88,17 @@ class ResidualTokenizer(Tokenizer):
         total, vectors, tokens, errors = torch.zeros_like(latent), [], [], []
         with full_precision(latent):
             for scale, side in enumerate(self.scales):
-                residual = F.adaptive_avg_pool2d((latent - total).detach(), side)
+                residual = area_resize((latent - total).detach(), (side, side))
                 vectors.append(residual.permute(0, 2, 3, 1))
                 tokens.append(self.nearest(vectors[-1], scale))
                 total = total + self.embed(tokens[-1], scale)
                 if self.training:
                     commitment = _COMMITMENT * (latent - total.detach()).abs()
                     errors.append(masked_mean((total - latent.detach()).abs() + commitment, mask))
+            straight_through = total.detach() + (latent - latent.detach())
             if not self.training:
-                return Result(total, tokens=tokens)
+                return Result(straight_through, tokens=tokens)
             stats = self._learn(vectors, tokens, mask)
-        straight_through = total.detach() + (latent - latent.detach())
         return Result(straight_through, torch.stack(errors).mean(), stats, tokens)
 
     def _learn(

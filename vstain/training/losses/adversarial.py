@@ -1,6 +1,7 @@
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import AfterValidator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,7 +22,7 @@ class Adversarial(PairwiseLoss):
 
     def __init__(
         self,
-        discriminator: dict[str, Any],
+        discriminator: Annotated[dict[str, Any], AfterValidator(DISCRIMINATORS.resolve)],
         view: ViewName = "output",
         objective: Literal["least_squares", "logistic", "hinge"] = "least_squares",
     ) -> None:
