@@ -3,13 +3,16 @@ from copy import deepcopy
 from functools import cache
 from statistics import mean, stdev
 
+import numpy as np
 import pytest
 from evaluation_kit import noisy, texture
+from scipy.stats import ttest_ind
 
 from vstain.errors import VstainError
 from vstain.evaluation.comparing import compare
 from vstain.evaluation.evaluating import evaluate
 from vstain.evaluation.formats import Cell, Table
+from vstain.evaluation.results import describe
 from vstain.tables import read_table
 
 
@@ -94,3 +97,53 @@ def test_the_command_writes_every_format(cli, tmp_path, monkeypatch):
 def test_markup_in_names_stays_text():
     table = Table(["Method"], [["[a](b)\n<i>"]])
     assert r"[a]\(b) \<i\>" in table.markdown() and "\n{}[a](b) " in table.latex()
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+def test_differences_cover_the_truth_when_seeds_vary(seeds, monkeypatch):
+    monkeypatch.setattr("vstain.evaluation.intervals.RESAMPLES", 30)
+    generator, base = np.random.default_rng(0), result("a", 2)
+
+    def run(name):
+        values = 2 * generator.normal() + generator.normal(size=6)
+        images = [row | {"psnr": x} for row, x in zip(base["images"], values, strict=True)]
+        only = {"higher_is_better": {"psnr": True}, "psnr": values.mean()}
+        return base | only | {"name": name, "images": images}
+
+    tables = (rows(compare([run(name) for name in "ab" * seeds])) for _ in range(200))
+    ranges = [table["b minus a"]["psnr ↑"].interval for table in tables]
+    assert 0.92 < np.mean([low < 0 < high for low, high in ranges]) < 0.995
+
+
+def test_seeds_of_a_set_metric_are_not_paired():
+    a, b = ([result(name, sd, seed=s) for s in range(3)] for name, sd in (("a", 2), ("b", 9)))
+    welch = ttest_ind(*([r["dab_pearson"] for r in side] for side in (b, a)), equal_var=False)
+    interval = rows(compare(a + b[::-1]))["b minus a"]["dab_pearson ↑"].interval
+    assert interval == pytest.approx(list(welch.confidence_interval()))
+    assert "and seed;" in str(compare(a + b)) and "and seed;" not in str(compare([a[0], b[0]]))
+
+
+def test_the_same_images_are_not_two_folds():
+    first, second = deepcopy(result("a", 2)), deepcopy(result("a", 2, fold=1))
+    with pytest.raises(VstainError, match="neither seeds nor folds"):
+        compare([first, result("a", 3) | {"test_set": "other"}])
+    first["images"][0]["name"] = second["images"][0]["name"] = "tile"
+    with pytest.raises(VstainError, match="both hold tile"):
+        compare([first, second])
+
+
+def test_registered_tests_are_marked_and_kept_apart():
+    run = dict.fromkeys(("folder", "method", "recipe", "data"), "x")
+    plain = result("a", 2) | {"run": run | {"registered": False}}
+    registered = result("b", 3) | {"run": run | {"registered": True}}
+    assert "registered" in describe(registered) and "registered" not in describe(plain)
+    assert "registered" in str(compare([registered]))
+    with pytest.raises(VstainError, match="differ in --registered"):
+        compare([plain, registered])
+
+
+def test_notes_are_carried_and_a_partial_metric_is_not_averaged():
+    other = deepcopy(result("a", 2, seed=1)) | {"notes": ["It saw them."]}
+    del other["higher_is_better"]["psnr"]
+    table = compare([result("a", 2), other])
+    assert "a: It saw them." in table.notes and str(rows(table)["a"]["psnr ↑"]) == "n/a"

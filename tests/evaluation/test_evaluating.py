@@ -11,8 +11,8 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from vstain.errors import VstainError
 from vstain.evaluation import samples
-from vstain.evaluation.evaluating import evaluate
-from vstain.evaluation.intervals import Bootstrap, percentile_interval
+from vstain.evaluation.evaluating import Evaluator, evaluate
+from vstain.evaluation.intervals import Bootstrap, centred_interval
 from vstain.images import read_image, resize
 from vstain.tables import read_table
 
@@ -50,7 +50,7 @@ def test_the_command_records_figures_controls_and_provenance(cli):
         float(row.cells["ssim"]) for row in read_table(Path("r.csv"), ["ssim"])
     ] == pytest.approx(each, abs=1e-5)
     low, high = result["intervals"]["ssim"]
-    assert min(each) < low < result["ssim"] < high < max(each)
+    assert low < result["ssim"] < high
     he = np.mean([peak_signal_noise_ratio(HE[name], REAL[name]) for name in NAMES])
     assert result["controls"]["he"]["psnr"] == pytest.approx(he, abs=1e-3)
 
@@ -109,17 +109,57 @@ def test_images_too_small_or_large_for_a_metric_are_named(monkeypatch):
         evaluate("predicted", "real", protocol="bci")
 
 
-def test_masked_pixels_are_not_compared(tmp_path):
-    mask = np.zeros((32, 32), np.uint8)
-    mask[:16] = 255
+@pytest.mark.parametrize("side", [32, 160])
+def test_a_masked_pair_scores_as_its_valid_part(side):
+    real = texture(0, side, side)
+    images = {"real": real, "predicted": noisy(real, 20), "he": texture(1, side, side)}
+    mask = np.zeros((side, side), np.uint8)
+    mask[:, 12:] = 255
     Image.fromarray(mask).save("mask.png")
-    half = np.vstack([texture(0)[:16], texture(1)[16:]])
-    images, _ = samples.Sample(
-        "a", {"real": texture(0), "predicted": half}, mask=Path("mask.png")
-    ).load(None)
-    assert (images["real"] == images["predicted"]).all() and (
-        images["real"][:16] == half[:16]
-    ).all()
+    keys = ["ssim", "ssim_gaussian", "psnr", "dab_iod_error", "dab_dice", "dab_kl"]
+    evaluator = Evaluator(metrics=keys)
+    masked = samples.Sample("a", images, mask=Path("mask.png"))
+    whole = samples.Sample("b", images)
+    cropped = samples.Sample("a", {role: pixels[:, 12:] for role, pixels in images.items()})
+    ours, theirs = evaluator([masked, whole]), evaluator([cropped, whole])
+    for pick in (lambda r: r, lambda r: r["controls"]["flat"], lambda r: r["controls"]["he"]):
+        expected = [pick(theirs)[key] for key in keys]
+        assert [pick(ours)[key] for key in keys] == pytest.approx(expected, abs=1e-4)
+    if side == 32:
+        evaluator([masked], report="r.html", name="x")
+        Image.fromarray(mask * 0).save("mask.png")
+        with pytest.raises(VstainError, match="too little of a"):
+            evaluator([masked])
+
+
+@pytest.mark.parametrize("patients", [2, 3, 5])
+def test_intervals_cover_the_truth_with_few_patients(patients):
+    studies = np.random.default_rng(0).normal(size=(patients, 1000))
+    draws = Bootstrap(range(patients)).means(studies).T
+    ranges = [centred_interval(*e, patients) for e in zip(studies.mean(0), draws, strict=True)]
+    assert 0.93 < np.mean([low < 0 < high for low, high in ranges]) < 0.97
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "expected"),
+    [
+        ("train/a/r0_0_0 train/a/r1_0_0 val/b/r0_0_0", None, ["a", "a", "b"]),
+        ("train/a_0_0 val/b_0_0", None, ["a", "b"]),
+        ("a/r0_0_0 r1_0_0", None, [None, None]),
+        ("case1/tile case1/case2", r"case\d", ["case1", "case2"]),
+        ("0 1", ["a", "b"], ["a", "b"]),
+    ],
+)
+def test_patients_from_folders_patterns_and_lists(names, given, expected):
+    named, _ = samples.name_patients([samples.Sample(name, {}) for name in names.split()], given)
+    assert [sample.patient for sample in named] == expected
+
+
+def test_mistaken_arguments_are_named():
+    with pytest.raises(VstainError, match=r"nope\.png does not exist"):
+        evaluate("predicted/case0_0_0.png", "real/nope.png")
+    with pytest.raises(VstainError, match="mapping"):
+        evaluate("predicted", "real", patients=list("aabbcc"))
 
 
 def test_every_fault_is_named_before_scoring(cli, monkeypatch):
@@ -173,7 +213,8 @@ def test_intervals_by_patient_cover_the_truth_and_those_by_image_do_not():
     def coverage(groups):
         bootstrap = Bootstrap(groups)
         ranges = [
-            percentile_interval(draws, bootstrap.count) for draws in bootstrap.means(studies).T
+            centred_interval(mean, draws, bootstrap.count)
+            for mean, draws in zip(studies.mean(0), bootstrap.means(studies).T, strict=True)
         ]
         return np.mean([low < 0 < high for low, high in ranges])
 
@@ -240,6 +281,7 @@ def test_a_run_is_tested_on_its_own_fold(cli, sections):
     first, second = (json.loads(Path(f"run{n}/test/results.json").read_text()) for n in (1, 2))
     names = [row["name"] for result in (first, second) for row in result["images"]]
     assert len(names) == len(set(names)) >= 8 and second["run"]["fold"] == 2
+    assert second["run"]["registered"] is False
     assert {"content_psnr", "psnr", "registration_psnr"} <= set(second)
     (pair,) = (p for p in vstain.data.reading.read_pairs(sections).pairs if p.name == names[-1])
     assert (read_image(f"run2/test/predicted/{pair.name}.png") == model.stain(pair.he)).all()

@@ -5,9 +5,10 @@ import pytest
 from evaluation_kit import discs, noisy, save, texture
 
 from vstain.clinical.probe import assign_folds, cross_validate
+from vstain.data.reading import read_pairs
 from vstain.errors import VstainError
 from vstain.evaluation.encoders import timm_arguments
-from vstain.evaluation.labels import read_labels
+from vstain.evaluation.labels import look_up, read_labels
 from vstain.evaluation.probing import probe, probe_table
 from vstain.images import read_image
 
@@ -144,6 +145,8 @@ def test_label_tables_as_excel_saves_them(tmp_path):
         ("image,h_score\na,301", "line 2: h_score runs from 0 to 300"),
         ("image,h_score\na,high", "line 2: 'high' is not a number"),
         ("image,h_score\na,1\na.png,2", "line 3 lists a again"),
+        ("patient,ER,h_score\na,1,2", "unclear what er holds"),
+        ("patient,h_score\na,1,2", "more cells"),
         ("image,size\na,1", "column named h_score"),
         ("1_2_0_0_0.jpg,a,3\n1_2_0_0_1.jpg,x,3", "line 2: the second cell"),
     ],
@@ -175,3 +178,49 @@ def test_the_command_with_dinov2(bci, cli, tmp_path):
     assert result["tasks"]["her2"]["Real IHC"]["auc"]["mean"] == 1
     assert list(result["weights"]) == ["vit_small_patch14_dinov2.lvd142m"]
     assert "Check its timm name" in cli("probe", bci, "--encoder", "no_such_net")[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "marker", "expected"),
+    [
+        ("grade,HER2 status\np,3,0", "HER2", {"her2": 0}),
+        ("HER2,HER2 status\np,3,0", "HER2", {"her2": 1}),
+        ("ER H-score,Ki67\np,250,12", "ER", {"h_score": 250}),
+        ("H-score,Ki-67 (%)\np,250,12", "Ki67", {"positive_percent": 12}),
+        ("grade,HER2,h_score\np,3,0,100", "ER", {"h_score": 100}),
+    ],
+)
+def test_the_markers_own_column_is_read(tmp_path, text, marker, expected):
+    (tmp_path / "labels.csv").write_text(f"patient,{text}")
+    assert read_labels(tmp_path / "labels.csv", marker).targets == {"p": expected}
+
+
+def test_names_match_by_a_unique_path_suffix():
+    table = {"train/a/x": 1, "train/b/x": 2, "val/001": 3, "y": 4, "z": 5}
+    names = ["a/x", "train/001", "test/y", "train/z", "val/z", "x"]
+    assert look_up(names[:5], table) == [1, None, 4, None, None]
+    assert look_up(names[5:], table) == [None]
+
+
+def test_only_stains_that_may_have_been_trained_on_are_warned_of(tmp_path):
+    images = {f"train/case{n}/roi{r}_0_0": texture(n) for n in range(8) for r in range(2)}
+    for folder in ("d/HE", "d/IHC", "run/test/predicted", "loose"):
+        save(tmp_path / folder, images)
+    (tmp_path / "run/recipe.json").touch()
+    labels = tmp_path / "labels.csv"
+    labels.write_text("patient,ER H-score\n" + "".join(f"case{n},{n}\n" for n in range(8)))
+    for stains, warned in (("run", False), ("loose", True)):
+        result = probe(tmp_path / "d", [tmp_path / stains], "ER", labels, encoder=colours, folds=2)
+        notes = " ".join(result["notes"])
+        assert ("flatter" in notes) == warned and "'er_h_score'" in notes
+        assert result["patients"] == 8
+    assert read_pairs(tmp_path / "d", patient_pattern=r"case\d").pairs[0].patient == "case0"
+
+
+def test_a_markers_folder_is_found_in_any_spelling(tmp_path):
+    for folder in ("ER/TrainValAB/train", "Ki67/TrainValAB/train"):
+        for side in "AB":
+            save(tmp_path / (folder + side), {"a_0_0": texture(0)})
+    assert "Ki67" in read_pairs(tmp_path, marker="Ki-67").pairs[0].he.parts
+    with pytest.raises(VstainError, match="--marker"):
+        probe(tmp_path)

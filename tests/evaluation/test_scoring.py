@@ -211,3 +211,20 @@ def test_accuracy_on_real_ki67_and_on_the_phantom(shared):
     assert np.mean(f1) >= 0.75 and np.abs(errors).mean() <= 5
     for mpp in (0.5, None):
         assert np.abs(benchmark["phantom"](shared / "data/phantom", mpp)).mean(axis=1).max() <= 5
+
+
+def test_default_folders_replace_nothing(cli, tmp_path, monkeypatch):
+    for folder, level in (("real", 1), ("virtual", 3)):
+        save(tmp_path / folder, {"x": discs([level] * 10)[0]})
+        assert cli("score", f"{folder}/x.png", "--marker", "ER", "--mpp", 0.5)[0] == 0
+    tables = [read_table(Path(f"x-scores{end}/scores.csv"), ["h_score"]) for end in ("", "-2")]
+    assert [rows[0].cells["h_score"] for rows in tables] == ["100.0", "300.0"]
+    monkeypatch.chdir("real")
+    assert cli("score", ".", "--marker", "ER", "--mpp", 0.5)[0] == 0
+    assert (tmp_path / "real-scores/scores.csv").is_file()
+
+
+def test_an_he_tile_in_a_folder_is_left_out_and_named(cli, tmp_path):
+    save(tmp_path / "ihc", {"a": discs([0] * 10, eosin=0.4)[0], "b": discs([1] * 10)[0]})
+    status, out, error = cli("score", "ihc", "--marker", "ER", "--mpp", 0.5)
+    assert status == 0 and "10 nuclei" in out and "a.png" in error

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vstain.cli.app import app
-from vstain.errors import VstainError
+from vstain.errors import VstainError, some
 
 
 @app.command()
@@ -22,7 +22,8 @@ def score(
         Path | None, typer.Option(help="The same fields in H&E, to divide by their nucleus count.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="For overlays, CSV and GeoJSON. Default: ./INPUT-scores.")
+        Path | None,
+        typer.Option(help="For overlays, CSV and GeoJSON. Default: a new ./INPUT-scores."),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Write the scores here.")] = None,
     cuts: Annotated[str, typer.Option(help="DAB densities of 1+, 2+ and 3+.")] = "0.2,0.4,0.6",
@@ -44,10 +45,12 @@ def score(
         raise VstainError(f"--cuts takes three numbers, such as 0.2,0.4,0.6: {cuts!r}.") from None
     blobs = Blobs.check(dict(each.partition("=")[::2] for each in detector or ()), "--detector")
     check_output(json, [".json"], images, he)
-    out = out or Path(f"{images.resolve().stem.removesuffix('.ome')}-scores")
+    out = out or scoring.free_folder(images)
     result = scoring.score(images, marker, mpp, he, out, densities, blobs)
     if json:
         write_json(json, result)
+    if skipped := result["skipped"]:
+        say(f"Left out {len(skipped)} that look like H&E: {some(skipped)}.")
     if guess := next((row["mpp"] for row in result["images"] if row["mpp_estimated"]), None):
         say(f"No pixel size: the nuclei suggest {guess} µm/px. Give --mpp if you know it.")
     print(f"{marker}: {result['nuclei']} nuclei; at 0, 1+, 2+ and 3+: {result['levels']}")

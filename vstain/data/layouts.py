@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from vstain.clinical.scores import marker_key
 from vstain.data import manifest as manifest
 from vstain.data.pairs import SPLIT_NAMES, Dataset, Pair, PairSet
 from vstain.errors import VstainError, some, unknown
@@ -40,11 +41,14 @@ def _one_marker(found: Iterable[Path], marker: str | None, root: Path) -> Path:
     """The folder of the marker asked for, or the only one there is."""
     folders = {folder.name.lower(): folder for folder in found}
     if marker and marker.lower() not in folders:
-        raise unknown(f"marker in {root}:", marker.lower(), folders)
+        alike = [name for name in folders if marker_key(name) == marker_key(marker)]
+        if len(alike) != 1:
+            raise unknown(f"marker in {root}:", marker.lower(), folders)
+        marker = alike[0]
     if not marker and len(folders) > 1:
         raise VstainError(
             f"{root} holds several markers ({some(sorted(folders))}). "
-            "Choose one with --cfg-options data.marker=NAME."
+            "Choose one: --cfg-options data.marker=NAME to train, or --marker NAME to probe."
         )
     return folders[marker.lower()] if marker else next(iter(folders.values()))
 

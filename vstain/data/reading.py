@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from vstain.clinical.scores import marker_key
 from vstain.data.pairs import Dataset, Pair, PairSet
 from vstain.errors import VstainError, some
 from vstain.files import PathLike
@@ -23,7 +24,7 @@ def read_pairs(
     """The pairs under `root`, in the layout that `dataset` names or else the one that it has.
 
     `marker` picks from a set that has several. `patient_pattern` is a regular expression whose
-    first group, or whole match, is the patient in each H&E file's name.
+    first group, or whole match, is the patient in each H&E file's name, or else in its folders.
     """
     folder = Path(root).expanduser() if root else None
     keys = sorted(DATASETS.classes(), key=lambda key: (key != "manifest", key in _GENERAL))
@@ -36,26 +37,30 @@ def read_pairs(
     if folder is None or reader is None:
         raise _missing(folder, readers)
     found = reader.read(folder)
-    if marker and found.marker and marker.lower() != found.marker.lower():
-        raise VstainError(f"{folder} holds {found.marker}, but data.marker asks for {marker}.")
+    if marker and found.marker and marker_key(marker) != marker_key(found.marker):
+        raise VstainError(f"{folder} holds {found.marker}, but the marker asked for is {marker}.")
     if patient_pattern:
         found = replace(found, pairs=[with_patient(p, patient_pattern) for p in found.pairs])
     return replace(found, marker=marker or found.marker)
 
 
-def patient_in(name: str, pattern: str) -> str:
-    """The first group, or the whole match, of a regular expression in a file's name."""
-    try:
-        match = re.search(pattern, name)
-    except re.error as error:
-        raise VstainError(f"The patient pattern {pattern!r} is not valid: {error}.") from error
-    if not (match and (patient := match[min(1, match.re.groups)])):
-        raise VstainError(f"The patient pattern {pattern!r} finds no patient in {name!r}.")
-    return patient
+def patient_in(name: str, pattern: str, stem: str | None = None) -> str:
+    """The first group, or the whole match, of a regular expression in a relative name.
+
+    The file's own name, `stem` or else the last part, is searched before the whole.
+    """
+    for text in (stem or name.rpartition("/")[2], name):
+        try:
+            match = re.search(pattern, text)
+        except re.error as error:
+            raise VstainError(f"The patient pattern {pattern!r} is not valid: {error}.") from error
+        if match and (patient := match[min(1, match.re.groups)]):
+            return patient
+    raise VstainError(f"The patient pattern {pattern!r} finds no patient in {name!r}.")
 
 
 def with_patient(pair: Pair, pattern: str) -> Pair:
-    return replace(pair, patient=patient_in(pair.he.stem, pattern))
+    return replace(pair, patient=patient_in(pair.name, pattern, pair.he.stem))
 
 
 def with_labels(pairs: list[Pair], table: Path) -> list[Pair]:

@@ -3,19 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
-from scipy.special import stdtrit
 
+from vstain.colour import Floats
 from vstain.errors import VstainError, some, unknown
 from vstain.evaluation.formats import Cell, Table, mean_and_sd, titled
-from vstain.evaluation.intervals import Bootstrap, Interval, percentile_interval
+from vstain.evaluation.intervals import Bootstrap, Interval, welch_interval
 from vstain.evaluation.results import (
     CONTROLS,
     FORMAT_VERSION,
+    REGISTERED,
     RUN_RESULT,
     Result,
     named_path,
@@ -37,6 +39,7 @@ class _Run(BaseModel):
     method: str
     recipe: str
     data: str
+    registered: bool | None = None
 
 
 class Entry(BaseModel):
@@ -52,6 +55,7 @@ class Entry(BaseModel):
     figures: dict[str, float | None]
     controls: dict[str, dict[str, Any]]
     images: list[_Image]
+    notes: list[str] = []
     run: _Run | None = None
 
     def column(self, key: str) -> list[float]:
@@ -78,15 +82,14 @@ def compare(results: Sequence[PathLike | Result], baseline: str | None = None) -
     if not entries:
         raise VstainError("There is nothing to compare. Name some runs or results.")
     _check_comparable(entries)
+    _check_folds(entries)
     methods = _methods(entries)
     baseline = baseline or next(iter(methods))
     if baseline not in methods:
         raise unknown("baseline", baseline, methods)
     higher = {key: up for entry in entries for key, up in entry.higher_is_better.items()}
     cells = {
-        key: {
-            name: mean_and_sd([e.figures.get(key) for e in _all(m)]) for name, m in methods.items()
-        }
+        key: {name: _mean([e.figures.get(key) for e in _all(m)]) for name, m in methods.items()}
         for key in higher
     }
     ranks = {}
@@ -106,7 +109,7 @@ def compare(results: Sequence[PathLike | Result], baseline: str | None = None) -
     for control, title in CONTROLS.items():
         blocks = {e.test_set: e.controls[control] for e in entries if control in e.controls}
         if len(blocks) == len(methods[baseline]):
-            figures = (mean_and_sd([block.get(key) for block in blocks.values()]) for key in higher)
+            figures = (_mean([block.get(key) for block in blocks.values()]) for key in higher)
             rows.append([f"{title} (control)", "", *figures, ""])
     for name, method in methods.items():
         if name != baseline:
@@ -114,11 +117,15 @@ def compare(results: Sequence[PathLike | Result], baseline: str | None = None) -
             rows.append([f"{name} minus {baseline}", "", *differences, ""])
     first = entries[0]
     unit = "patient" if all(entry.images[0].patient for entry in entries) else "image"
+    if any(len(seeds) > 1 for method in methods.values() for seeds in method.values()):
+        unit += " and seed"
     notes = [
         f"Protocol {first.protocol} at {sizes(first.sizes)} px. Mean ± sd over folds and seeds.",
-        f"In brackets: 95 % intervals of paired differences, by {unit} and seed; for a metric of "
+        *([REGISTERED] if any(entry.run and entry.run.registered for entry in entries) else []),
+        f"In brackets: 95 % intervals of paired differences, by {unit}; for a metric of "
         "whole sets, by fold or seed.",
         f"The average rank is over {', '.join(ranks)}.",
+        *_carried_notes(methods),
     ]
     header = ["Method", "Runs", *(titled(key, up) for key, up in higher.items()), "Rank ↓"]
     return Table(header, rows, notes)
@@ -126,6 +133,20 @@ def compare(results: Sequence[PathLike | Result], baseline: str | None = None) -
 
 def _all(method: Method) -> list[Entry]:
     return [entry for seeds in method.values() for entry in seeds]
+
+
+def _mean(figures: Sequence[float | None]) -> Cell:
+    """Undefined unless every run has the figure: a mean of some would pass for that of all."""
+    return Cell(None) if None in figures else mean_and_sd(figures)
+
+
+def _carried_notes(methods: Mapping[str, Method]) -> list[str]:
+    """The results' own notes, each once, after the methods that it concerns."""
+    concerned: dict[str, list[str]] = {}
+    for name, method in methods.items():
+        for note in dict.fromkeys(note for entry in _all(method) for note in entry.notes):
+            concerned.setdefault(note, []).append(name)
+    return [f"{', '.join(names)}: {note}" for note, names in concerned.items()]
 
 
 def _read(given: PathLike | Result, number: int) -> Entry:
@@ -157,6 +178,8 @@ def _check_comparable(entries: Sequence[Entry]) -> None:
     for entry in entries:
         facts = {"protocol": entry.protocol, "image size": ", ".join(entry.sizes)}
         facts |= {f"{name} weights": sha for name, sha in entry.weights.items()}
+        if entry.run and entry.run.registered is not None:
+            facts["--registered"] = "yes" if entry.run.registered else "no"
         for fact, value in facts.items():
             source, other = seen.setdefault(fact, (entry.source, value))
             if value != other:
@@ -164,6 +187,25 @@ def _check_comparable(entries: Sequence[Entry]) -> None:
                     f"{source} and {entry.source} differ in {fact} ({other[:40]!r} against "
                     f"{value[:40]!r}), so they cannot be ranked in one table. Evaluate them alike."
                 )
+
+
+def _check_folds(entries: Sequence[Entry]) -> None:
+    """Two test sets are folds only if they hold different images."""
+    for first, second in combinations({entry.test_set: entry for entry in entries}.values(), 2):
+        # Arrays are named by position, which says nothing of what they show.
+        ours, theirs = (
+            {image.name for index, image in enumerate(entry.images) if image.name != str(index)}
+            for entry in (first, second)
+        )
+        equal = {i.checksum for i in first.images} & {i.checksum for i in second.images}
+        # A few equal checksums may be blank tiles, or chance.
+        if ours & theirs or len(equal) > min(len(first.images), len(second.images)) / 10:
+            shared = sorted(ours & theirs) or [i.name for i in first.images if i.checksum in equal]
+            raise VstainError(
+                f"{first.source} and {second.source} both hold {some(shared)}, but their test sets "
+                "differ, so they are neither seeds nor folds. Evaluate them on the same real "
+                "images and masks, or on different images with different names."
+            )
 
 
 def _methods(entries: Sequence[Entry]) -> dict[str, Method]:
@@ -209,30 +251,38 @@ def _difference(method: Method, baseline: Method, key: str) -> Cell:
     difference = float(ours.mean() - theirs.mean())
     if np.isnan(difference):
         return Cell(None)
+    parts = None
     if all(len(e.column(key)) == len(e.images) for e in _all(method) + _all(baseline)):
-        return Cell(difference, interval=_by_patient(method, baseline, key), signed=True)
-    if len(ours) > 1:
-        paired = ours.mean(axis=1) - theirs.mean(axis=1)
-    elif ours.shape == theirs.shape and ours.size > 1:
-        paired = ours[0] - theirs[0]
-    else:
-        return Cell(difference, signed=True)
-    reach = float(stdtrit(len(paired) - 1, 0.975) * paired.std(ddof=1) / len(paired) ** 0.5)
-    return Cell(difference, interval=[difference - reach, difference + reach], signed=True)
+        parts = _by_patient(method, baseline, key)
+    if parts:
+        seeds = [_of_mean(fold) for fold in (*ours, *theirs) if len(fold) > 1]
+        parts = [(variance / len(ours) ** 2, freedom) for variance, freedom in parts + seeds]
+    elif len(ours) > 1:
+        parts = [_of_mean(ours.mean(axis=1) - theirs.mean(axis=1))]
+    elif min(ours.size, theirs.size) > 1:
+        parts = [_of_mean(ours[0]), _of_mean(theirs[0])]
+    interval: Interval = welch_interval(difference, parts) if parts else None
+    return Cell(difference, interval=interval, signed=True)
 
 
-def _by_patient(method: Method, baseline: Method, key: str) -> Interval:
-    """Within each fold, draw patients for both methods together, and seeds for each."""
-    generator, draws, patients = np.random.default_rng(0), [], 0
-    for fold, (test_set, theirs) in enumerate(baseline.items()):
+def _of_mean(values: Floats) -> tuple[float, int]:
+    """The variance of their mean, and its degrees of freedom."""
+    return float(values.var(ddof=1) / len(values)), len(values) - 1
+
+
+def _by_patient(method: Method, baseline: Method, key: str) -> list[tuple[float, int]] | None:
+    """The variance that patients give each fold's difference, and its degrees of freedom.
+
+    None if a fold has only one patient.
+    """
+    parts = []
+    for test_set, theirs in baseline.items():
         ours = method[test_set]
         groups = min((entry.groups() for entry in ours + theirs), key=lambda g: len(set(g)))
-        bootstrap = Bootstrap(groups, seed=fold)
-        means = bootstrap.means(np.array([entry.column(key) for entry in ours + theirs]).T)
-        mixed = [
-            np.take_along_axis(side, generator.integers(side.shape[1], size=side.shape), 1).mean(1)
-            for side in np.split(means, [len(ours)], axis=1)
-        ]
-        draws.append(mixed[0] - mixed[1])
-        patients += bootstrap.count - 1
-    return percentile_interval(np.mean(draws, axis=0), patients + 1)
+        bootstrap = Bootstrap(groups)
+        if (freedom := bootstrap.count - 1) < 1:
+            return None
+        first, second = (np.mean([e.column(key) for e in side], axis=0) for side in (ours, theirs))
+        variance = float(bootstrap.means((first - second)[:, None]).var(ddof=1))
+        parts.append((variance * bootstrap.count / freedom, freedom))
+    return parts

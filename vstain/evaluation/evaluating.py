@@ -1,6 +1,7 @@
 """`vstain evaluate`: stains from any tool against the real IHC."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from vstain.evaluation.intervals import (
 from vstain.evaluation.measuring import Key, Measurements
 from vstain.evaluation.protocols import build_metrics, choose_protocol
 from vstain.evaluation.results import CONTROLS, FORMAT_VERSION, Result
-from vstain.evaluation.samples import Images, Sample, check_samples, gather, name_patients
+from vstain.evaluation.samples import Images, Patients, Sample, check_samples, gather, name_patients
 from vstain.files import PathLike
 from vstain.hardware import choose_device
 from vstain.metrics.base import Metric
@@ -36,7 +37,7 @@ def evaluate(
     metrics: Sequence[str] | None = None,
     *,
     warped: Images | None = None,
-    patients: str | Mapping[str, str] | None = None,
+    patients: Patients = None,
     weights: Sequence[PathLike] = (),
     controls: bool = True,
     report: PathLike | None = None,
@@ -47,11 +48,15 @@ def evaluate(
 
     Each set of images is a folder, matched by file name, or a sequence of arrays, PIL images or
     paths. `source` is the H&E, and `warped` the stains after registration to the real IHC.
-    `patients` is a regular expression that finds the patient in a name, or a mapping from names.
+    `patients` is a regular expression that finds the patient in a name, a mapping from names or,
+    for a sequence of images, a sequence.
     `weights` are local files of standard weights. `report` is an HTML file to write.
     """
     roles = {"real": real, "predicted": predicted, "he": source, "warped": warped}
     samples = gather({role: images for role, images in roles.items() if images is not None})
+    by_name = patients is None or isinstance(patients, str | Mapping)
+    if isinstance(real, str | os.PathLike) and Path(real).is_dir() and not by_name:
+        raise VstainError("A folder has no order. Give `patients` as a mapping from image names.")
     samples, notes = name_patients(samples, patients)
     evaluator = Evaluator(protocol, metrics, weights, controls, device)
     return evaluator(samples, report, notes, name=name)
@@ -109,7 +114,8 @@ class Evaluator:
         if per_image:
             draws = bootstrap.means(torch.stack(list(per_image.values()), 1).double().numpy())
             for key, column in zip(per_image, draws.T, strict=True):
-                intervals[key] = percentile_interval(column, bootstrap.count)
+                mean = per_image[key].double().mean().item()
+                intervals[key] = centred_interval(mean, column, bootstrap.count)
         figures: dict[Key, float | None] = {}
         for key in keys:
             metric, rows = self.metrics[key[1]], taken.rows(key)
@@ -166,7 +172,10 @@ class Evaluator:
             missing = "content table or H&E control" if self.protocol.content else "H&E control"
             remarks.append(f"Without --source there is no {missing}.")
         if masked := sum(sample.mask is not None for sample in samples):
-            remarks.append(f"{masked} pairs have masks. What these hide is white in every image.")
+            remarks.append(
+                f"{masked} pairs have masks. SSIM, PSNR and DAB measures skip what these hide; "
+                "other metrics see it as white in every image, which flatters them."
+            )
         if len(samples) < _FEW_FOR_FID and any(key.startswith("fid") for key in self.metrics):
             remarks.append(f"FID is inflated on {len(samples)} images: compare it only at equal n.")
         for control, figures in result["controls"].items():
@@ -182,7 +191,7 @@ class Evaluator:
 
 
 def _set_interval(metric: Metric, rows: Tensor, figure: float, bootstrap: Bootstrap) -> Interval:
-    if not math.isfinite(figure):
+    if not math.isfinite(figure) or bootstrap.count < 3:
         return None
     resamples = 50 if metric.distribution else 1000
     draws = bootstrap.statistics(lambda chosen: metric.summarise(rows[chosen]), resamples)

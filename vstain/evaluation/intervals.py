@@ -11,6 +11,8 @@ from vstain.colour import Floats
 
 Interval = list[float] | None
 RESAMPLES = 2000
+_FEWEST_FOR_PERCENTILES = 6
+"""With fewer patients, even the whole range of the resamples is too narrow."""
 
 
 class Bootstrap:
@@ -47,16 +49,26 @@ def _reach(patients: int) -> float:
 def percentile_interval(draws: Floats, patients: int) -> Interval:
     """Hesterberg's expanded percentile interval."""
     defined = draws[np.isfinite(draws)]
-    if patients < 2 or len(defined) < len(draws) / 2:
+    if patients < _FEWEST_FOR_PERCENTILES or len(defined) < len(draws) / 2:
         return None
     tail = ndtr(-_reach(patients))
     return np.quantile(defined, [tail, 1 - tail]).tolist()
 
 
 def centred_interval(estimate: float, draws: Floats, patients: int) -> Interval:
-    """For a statistic that repeated images shift, such as FID: only the draws' spread is used."""
+    """The estimate ± t standard errors: only the draws' spread is used."""
     defined = draws[np.isfinite(draws)]
-    if patients < 3 or len(defined) < len(draws) / 2:
+    if patients < 2 or len(defined) < len(draws) / 2:
         return None
     reach = _reach(patients) * float(defined.std(ddof=1))
+    return [estimate - reach, estimate + reach]
+
+
+def welch_interval(estimate: float, parts: Sequence[tuple[float, int]]) -> Interval:
+    """From independent (variance, degrees of freedom) parts, pooled by Satterthwaite's rule."""
+    variance = sum(part for part, _ in parts)
+    if not variance:
+        return [estimate, estimate]
+    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+    reach = float(stdtrit(freedom, 0.975) * variance**0.5)
     return [estimate - reach, estimate + reach]

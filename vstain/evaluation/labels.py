@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -25,10 +25,10 @@ _IMAGE = "image", "name", "file", "filename", "file_name", "image_name", "tile"
 _ALIASES = {
     **dict.fromkeys(_IMAGE, "image"),
     **dict.fromkeys(("patient_id", "case", "case_id"), "patient"),
-    **dict.fromkeys(("grade", "her2_grade", "her2_score", "label"), "her2"),
-    **dict.fromkeys(("ki67", "ki_67", "ki67_percent"), "positive_percent"),
-    **{"hscore": "h_score", "allred_score": "allred"},
 }
+_MARKERS = {"her2", *IHC4BC_CUTS}
+_SCORES = {task: task for task in LIMITS} | {"hscore": "h_score", "allred_score": "allred"}
+_PERCENT = "%", "percent", "index", "%_positive", "positive_%", "percent_positive"
 _IHC4BC_ROW = re.compile(r'"?[^,;\t]*(?:\d+_){4}\d+[^,;\t]*([,;\t])\s*"?[a0d]"?\s*(?:\1|$)', re.I)
 
 
@@ -38,17 +38,32 @@ class Labels:
     """By image or, if `by_patient`, by patient."""
     patients: dict[str, str] = field(default_factory=dict)
     by_patient: bool = False
+    columns: dict[str, str] = field(default_factory=dict)
+    """For a table, the column that each task was read from."""
 
 
 def look_up(names: Sequence[str], table: Mapping[str, Value]) -> list[Value | None]:
-    """Each image's entry: under its whole name or, if that is unambiguous, under its last part."""
-    ours, theirs = (Counter(name.rpartition("/")[2] for name in each) for each in (names, table))
-    short = {name.rpartition("/")[2]: value for name, value in table.items()}
-    stems = (name.rpartition("/")[2] for name in names)
-    return [
-        table.get(name, short[stem] if ours[stem] == theirs[stem] == 1 else None)
-        for name, stem in zip(names, stems, strict=True)
+    """Each image's entry: under its name, or under the one key that matches it and no other.
+
+    A name and a key match if one is the last parts of the other's path.
+    """
+    longer = defaultdict(list)
+    for key in table:
+        for tail in _tails(key):
+            longer[tail].append(key)
+    matches = [
+        [name] if name in table else [t for t in _tails(name) if t in table] + longer[name][:2]
+        for name in names
     ]
+    claims = Counter(key for keys in matches for key in keys)
+    return [
+        table[keys[0]] if len(keys) == 1 and (keys[0] == name or claims[keys[0]] == 1) else None
+        for name, keys in zip(names, matches, strict=True)
+    ]
+
+
+def _tails(name: str) -> list[str]:
+    return [name[slash.end() :] for slash in re.finditer("/", name)]
 
 
 def _image_name(cell: str) -> str:
@@ -85,7 +100,7 @@ def read_labels(path: Path, marker: str) -> Labels:
     if path.is_dir():
         files = [f for f in sorted(path.rglob("[!.]*")) if f.suffix.lower() in (".csv", ".txt")]
         # The markers' images share their names, so another marker's labels must not be read.
-        others = {"her2", *IHC4BC_CUTS} - {marker}
+        others = _MARKERS - {marker}
         words = (re.split(r"[^a-z0-9]", str(file.relative_to(path)).lower()) for file in files)
         files = [f for f, each in zip(files, words, strict=True) if others.isdisjoint(each)]
     elif _ihc4bc_delimiter(path):
@@ -101,36 +116,68 @@ def read_labels(path: Path, marker: str) -> Labels:
     return labels
 
 
-def _for_marker(targets: Targets, marker: str) -> Targets:
+def _for_marker(targets: dict[str, Value], marker: str) -> dict[str, Value]:
     """PAINT's tasks for the marker, if the labels have any of them."""
     usual = {t: v for t, v in targets.items() if (t == "positive_percent") == (marker == "ki67")}
     return usual or targets
 
 
 def _read_table(path: Path, marker: str) -> Labels:
-    try:
-        rows, labels = read_table(path, ("image",), _ALIASES), Labels()
-    except VstainError as error:
+    for unit in ("image", "patient"):
         try:
-            rows, labels = read_table(path, ("patient",), _ALIASES), Labels(by_patient=True)
-        except VstainError:
-            raise error from None
-    wanted = ["her2"] if marker == "her2" else list(LIMITS)
-    tasks = [task for task in wanted if rows and task in rows[0].cells]
-    if not tasks:
-        columns = "grade" if marker == "her2" else " or ".join(wanted)
-        raise VstainError(f"{path} needs rows with a column named {columns} for {marker}.")
+            rows = read_table(path, (unit,), _ALIASES)
+            break
+        except VstainError as error:
+            if "needs a header row" not in str(error):
+                raise
+    else:
+        raise VstainError(f"{path} needs a header row with a column named image or patient.")
+    columns = _for_marker(_columns(list(rows[0].cells) if rows else [], marker, path), marker)
+    labels = Labels(by_patient=unit == "patient", columns=columns)
     for row in rows:
         key = row.cells["patient"] if labels.by_patient else _image_name(row.cells["image"])
-        targets = _for_marker({task: _value(row, task) for task in tasks}, marker)
+        targets = {task: _value(row, column, task) for task, column in columns.items()}
         _add(labels.targets, key, targets, row.where)
         if not labels.by_patient and row.cells.get("patient"):
             _add(labels.patients, key, row.cells["patient"], row.where)
     return labels
 
 
-def _value(row: Row, task: str) -> float | None:
-    cell = row.cells[task]
+def _columns(header: Sequence[str], marker: str, path: Path) -> dict[str, str]:
+    """Each task's column. If any header names the marker, only those that do are read."""
+    own: dict[str, str] = {}
+    plain: dict[str, str] = {}
+    for column in header:
+        joined = re.sub(r"(ki|mib|her|erbb)_(?=\d)", r"\1", column)
+        words = [marker_key(word) or word for word in re.findall(r"[a-z0-9]+|%", joined)]
+        if (_MARKERS - {marker}).isdisjoint(words):
+            rest = "_".join(word for word in words if word not in (marker, "neu", "ihc"))
+            (own if marker in words else plain)[column] = rest
+    if marker == "her2":
+        tasks = dict.fromkeys(("grade", "label", *(("", "score", "status") if own else ())), "her2")
+    else:
+        percent = (*_PERCENT, "") if marker == "ki67" else _PERCENT
+        tasks = _SCORES | dict.fromkeys(percent if own else (), "positive_percent")
+    columns = {}
+    for task in ["her2"] if marker == "her2" else LIMITS:
+        fits = {column: rest for column, rest in (own or plain).items() if tasks.get(rest) == task}
+        best = [column for column, rest in fits.items() if rest in ("", task)] or list(fits)
+        if len(best) > 1:
+            raise VstainError(f"{path}: {' and '.join(best)} could each be {task}. Remove one.")
+        if best:
+            columns[task] = best[0]
+    if not columns:
+        wanted = ["grade"] if marker == "her2" else LIMITS
+        raise VstainError(
+            f"{path} needs rows with a column named "
+            + " or ".join(f"{marker}_{name}" if own else name for name in wanted)
+            + (f", since it is unclear what {', '.join(own)} holds." if own else f" for {marker}.")
+        )
+    return columns
+
+
+def _value(row: Row, column: str, task: str) -> float | None:
+    cell = row.cells[column]
     if cell.lower() in ("", "na", "n/a", "nan", "#n/a"):
         return None
     if task == "her2":

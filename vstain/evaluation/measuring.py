@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 import torch
+from scipy.ndimage import minimum_filter
 from torch import Tensor
 
 from vstain.console import progress_bar
@@ -15,7 +16,7 @@ from vstain.errors import VstainError
 from vstain.evaluation.samples import Sample
 from vstain.hardware import keep_freed_memory
 from vstain.images import Pixels
-from vstain.metrics.base import Metric, measure_all
+from vstain.metrics.base import Metric, WindowMetric, measure_all
 from vstain.slide.pipeline import overlap
 
 Key = tuple[str, str]
@@ -63,6 +64,8 @@ class Measurements(ExitStack):
         def read(sample: Sample) -> tuple[dict[str, Tensor], int]:
             images, checksum = sample.load(size)
             _check_size(sample.name, images["real"], metrics)
+            if "mask" in images:
+                _check_mask(sample, images["mask"], metrics)
             planes = {role: pixels.transpose(2, 0, 1).copy() for role, pixels in images.items()}
             return {role: torch.from_numpy(each) for role, each in planes.items()}, checksum
 
@@ -70,18 +73,22 @@ class Measurements(ExitStack):
             batch = {r: torch.stack([each[r] for each in waiting]).to(device) for r in waiting[0]}
             waiting.clear()
             real, he = batch.pop("real"), batch.pop("he", None)
+            mask = batch.pop("mask") > 0 if "mask" in batch else None
             if controls:
-                colour = real.float().mean((2, 3), keepdim=True).round().byte()
-                batch |= {"flat": colour.expand_as(real)} | ({} if he is None else {"he": he})
-            rows = measure_all(metrics, batch, real)
+                flat = _mean_colour(real, mask).expand_as(real)
+                batch |= {"flat": flat} | ({} if he is None else {"he": he})
+            rows = measure_all(metrics, batch, real, mask)
             if he is not None:
-                rows |= measure_all(content, {"content": batch["predicted"]}, he)
+                rows |= measure_all(content, {"content": batch["predicted"]}, he, mask)
             for key, each in rows.items():
                 self.add(key, each)
 
         def work(sample: Sample, loaded: tuple[dict[str, Tensor], int]) -> None:
             images, checksum = loaded
-            if waiting and waiting[0]["real"].shape != images["real"].shape:
+            if waiting and (
+                waiting[0]["real"].shape != images["real"].shape
+                or waiting[0].keys() != images.keys()
+            ):
                 flush()
             waiting.append(images)
             _, height, width = images["real"].shape
@@ -96,6 +103,18 @@ class Measurements(ExitStack):
             overlap(samples, read, work, lambda *_: None)
         if waiting:
             flush()
+
+
+def _mean_colour(images: Tensor, mask: Tensor | None) -> Tensor:
+    values = images.float() if mask is None else images.float().where(mask, torch.nan)
+    mean = torch.mean if mask is None else torch.nanmean
+    return mean(values, (2, 3), keepdim=True).round().byte()
+
+
+def _check_mask(sample: Sample, mask: Pixels, metrics: Mapping[str, Metric]) -> None:
+    side = max((m.smallest for m in metrics.values() if isinstance(m, WindowMetric)), default=1)
+    if not minimum_filter(mask[..., 0], side, mode="constant").any():
+        raise VstainError(f"{sample.mask} leaves too little of {sample.name}. Remove the pair.")
 
 
 def _check_size(name: str, pixels: Pixels, metrics: Mapping[str, Metric]) -> None:

@@ -106,13 +106,20 @@ def _match_stains(
 ) -> tuple[list[Pair], dict[str, dict[str, Path]], list[str]]:
     """The pairs to use, each method's stain of each, and notes."""
     folders: dict[str, dict[str, Path]] = {}
+    held_out: set[Path] = set()
     for given in predicted:
         name, path = named_path(given)
         if name is None:
             name = str(path) if path.resolve().name in (HE, *folders) else path.resolve().name
         if name in (HE, REAL):
             raise VstainError(f"The row {name!r} is always there. Name {path} with NAME=PATH.")
-        files = list_images(path / RUN_STAINS if (path / "recipe.json").is_file() else path)
+        folder = path / RUN_STAINS if (path / "recipe.json").is_file() else path
+        files = list_images(folder)
+        if any(
+            (run / "recipe.json").is_file() and folder.resolve().is_relative_to(run / RUN_STAINS)
+            for run in folder.resolve().parents
+        ):
+            held_out.update(files.values())
         if twice := sorted(files.keys() & folders.setdefault(name, {}).keys()):
             raise VstainError(
                 f"{name} has two stains of {some(twice)}. Give each seed its own name."
@@ -128,7 +135,8 @@ def _match_stains(
     if splits and len(chosen := [pair for pair in pairs if pair.split in splits]) < len(pairs):
         pairs = chosen
         notes.append(f"Only the split that has stains is used: {some(sorted(map(str, splits)))}.")
-    if "train" in splits:
+    training = {pair.name for pair in pairs if pair.split == "train"}
+    if any(paths[n] not in held_out for paths in stains.values() for n in training & paths.keys()):
         notes.append("Stains of training pairs are included. They flatter a model that saw them.")
     for method, paths in stains.items():
         if missing := [pair.name for pair in pairs if pair.name not in paths]:
@@ -144,6 +152,9 @@ def _label(
 ) -> tuple[list[Pair], list[Targets]]:
     """The pairs whose labels are defined, with their patients, and those labels."""
     labels, names = path and read_labels(path, marker), [pair.name for pair in pairs]
+    if labels and labels.columns:
+        read = ", ".join(f"{task} from {column!r}" for task, column in labels.columns.items())
+        notes.append(f"Label columns: {read}.")
     if (labels and labels.patients) or not all(pair.patient for pair in pairs):
         given = {pair.name: pair.patient for pair in pairs if pair.patient}
         patients = (labels and labels.patients) or given or None

@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from vstain.colour import CUTS, Floats, dab_density
+from vstain.colour import CUTS, Floats, dab_density, white_point
 from vstain.evaluation.measuring import Measurements
 from vstain.evaluation.results import Result, result_table
 from vstain.evaluation.samples import Sample
@@ -42,6 +42,7 @@ def _looks(images: Tensor) -> Tensor:
 class Looks(FeatureMetric):
     """For the plots. Rows are (2, 514): mean DAB, positive area and a colour histogram."""
 
+    pointwise = True
     extract = staticmethod(_looks)
 
     def compare(self, predicted: Tensor, real: Tensor) -> Tensor:
@@ -109,13 +110,15 @@ def _tile(
 ) -> dict[str, Any]:
     images, _ = sample.load(size)
     stains = images["predicted"], images["real"]
+    valid = images["mask"][..., 0] > 0 if "mask" in images else None
+    whites = [white_point(each if valid is None else each[valid][:, None]) for each in stains]
     return {
         "place": place,
         "name": sample.name,
         "scores": ", ".join(f"{key} {row[key]:.3f}" for key in scored[:6]),
         "he": _embedded(images["he"]) if "he" in images else None,
         "stains": [_embedded(pixels) for pixels in stains],
-        "maps": [_embedded(_heat(dab_density(pixels))) for pixels in stains],
+        "maps": [_embedded(_heat(dab_density(*each))) for each in zip(stains, whites, strict=True)],
     }
 
 

@@ -9,6 +9,7 @@ from vstain.tables import write_table
 
 Result = dict[str, Any]
 FORMAT_VERSION = 1
+REGISTERED = "The real IHC was first registered onto the H&E."
 CONTROLS = {"flat": "Flat colour", "he": "The H&E itself"}
 RUN_RESULT = Path("test", "results.json")
 RUN_STAINS = Path("test", "predicted")
@@ -26,6 +27,7 @@ def describe(result: Result) -> str:
         f"Protocol {result['protocol']}, {result['n']} pairs at {sizes(result['sizes'])} px"
         + (f", {patients} patients" if patients else "")
         + f". In brackets: 95 % bootstrap intervals by {'patient' if patients else 'image'}."
+        + (f" {REGISTERED}" if result.get("run", {}).get("registered") else "")
     )
 
 

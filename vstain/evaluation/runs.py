@@ -74,6 +74,7 @@ def evaluate_run(
         "recipe": _fingerprint(recipe),
         "data": " ".join(filter(None, (model.info.data, model.info.marker))),
         "split": "test" if splits.test else "val",
+        "registered": registered,
         "fold": recipe.data.fold,
         "seed": recipe.seed,
         "model": weights_hash(model),

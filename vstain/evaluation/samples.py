@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vstain.data.pairs import SPLIT_NAMES
 from vstain.data.reading import patient_in
 from vstain.errors import VstainError, some
 from vstain.evaluation.labels import look_up
@@ -29,10 +30,11 @@ from vstain.images import (
 Images = PathLike | Pixels | Sequence[ImageLike]
 """A folder, one image, or a sequence of images."""
 
-_NAMED_PATIENT = (
-    r"\d+_(\d+)_\d+_\d+_\d+",  # IHC4BC
-    r"(.+)_\d+_\d+",  # MIST, and most tilers: slide, row, column
-)
+Patients = str | Mapping[str, str] | Sequence[str] | None
+"""A regular expression, a mapping from names, or one patient for each image in turn."""
+
+_IHC4BC_NAME = r"\d+_(\d+)_\d+_\d+_\d+"
+_TILE_NAME = r"(.+)_\d+_\d+"  # MIST, and most tilers: slide, row, column
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -45,7 +47,10 @@ class Sample:
     mask: Path | None = None
 
     def load(self, size: int | None) -> tuple[dict[str, Pixels], int]:
-        """The images at the protocol's size, and a checksum of the real one."""
+        """The images at the protocol's size, and a checksum of the real one.
+
+        With a mask, hidden pixels are white, and the role `mask` is (H, W, 1) and 0 at them.
+        """
         images = {
             # A model's output is scored whatever it looks like.
             role: read_image(image) if role in ("predicted", "warped") else read_brightfield(image)
@@ -68,6 +73,7 @@ class Sample:
             valid = np.asarray(mask.resize((width, height), Image.Resampling.NEAREST))[..., None]
             checksum = zlib.crc32(valid.tobytes(), checksum)
             images = {role: np.where(valid, each, np.uint8(255)) for role, each in images.items()}
+            images["mask"] = valid
         return images, checksum
 
     def _file(self, role: str) -> str:
@@ -82,6 +88,8 @@ def _is_path(image: object) -> bool:
 def gather(roles: Mapping[str, Images]) -> list[Sample]:
     """Folders are matched by file name, and sequences by position."""
     real = roles["real"]
+    if isinstance(real, str | os.PathLike) and not Path(real).exists():
+        raise VstainError(f"{real} does not exist.")
     if isinstance(real, str | os.PathLike) and not Path(real).is_file():
         found: dict[str, dict[str, ImageLike]] = {}
         for role, folder in roles.items():
@@ -109,27 +117,41 @@ def _listed(images: Any) -> Sequence[Any]:
     return [images] if single else images
 
 
-def name_patients(
-    samples: Sequence[Sample], patients: str | Mapping[str, str] | None
-) -> tuple[list[Sample], list[str]]:
-    """Give each sample its patient, from a regular expression, a mapping or the usual names."""
-    stems, notes = [sample.name.rpartition("/")[2] for sample in samples], []
+def name_patients(samples: Sequence[Sample], patients: Patients) -> tuple[list[Sample], list[str]]:
+    """Give each sample its patient: as `patients` says, or else from the usual names."""
+    names, notes = [sample.name for sample in samples], []
     if isinstance(patients, str):
-        found = [patient_in(stem, patients) for stem in stems]
-    elif patients is not None:
-        found = [each or "" for each in look_up([sample.name for sample in samples], patients)]
-        if missing := [s.name for s, patient in zip(samples, found, strict=True) if not patient]:
-            raise VstainError(f"No patient is given for {some(missing)}. Add them to the table.")
-    else:
-        for pattern in _NAMED_PATIENT:
-            matches = [re.fullmatch(pattern, stem) for stem in stems]
-            found = [match[1] for match in matches if match]
-            if len(found) == len(stems):
-                break
-        if len(found) < len(stems) or len(set(found)) < 2:
+        found = [patient_in(name, patients) for name in names]
+    elif patients is None:
+        found = _guess_patients(names)
+        if len(set(found)) < 2:
             return list(samples), []
-        notes = [f"Patients were read from the names, such as {found[0]} from {stems[0]}."]
+        notes = [f"Patients were read from the names, such as {found[0]} from {names[0]}."]
+    else:
+        given = look_up(names, patients) if isinstance(patients, Mapping) else list(patients)
+        if len(given) != len(names):
+            raise VstainError(f"Give a patient for each of {len(names)} images, not {len(given)}.")
+        found = ["" if each is None else str(each) for each in given]
+        if missing := [name for name, patient in zip(names, found, strict=True) if not patient]:
+            raise VstainError(f"No patient is given for {some(missing)}. Add them to the table.")
     return [replace(s, patient=patient) for s, patient in zip(samples, found, strict=True)], notes
+
+
+def _guess_patients(names: Sequence[str]) -> list[str]:
+    """By IHC4BC's names, by the first folders that differ, or by a tiler's names. Or none."""
+    paths = [name.split("/") for name in names]
+
+    def in_stems(pattern: str) -> list[str]:
+        found = [match[1] for path in paths if (match := re.fullmatch(pattern, path[-1]))]
+        return found if len(found) == len(paths) else []
+
+    if found := in_stems(_IHC4BC_NAME):
+        return found
+    folders = [[part for part in path[:-1] if part.lower() not in SPLIT_NAMES] for path in paths]
+    if len(set(map(tuple, folders))) == 1:
+        return in_stems(_TILE_NAME)
+    # Stems such as roi1_0_0 recur in every patient's folder, so they say nothing here.
+    return next((list(level) for level in zip(*folders, strict=False) if len(set(level)) > 1), [])
 
 
 def check_samples(samples: Sequence[Sample], size: int | None) -> None:

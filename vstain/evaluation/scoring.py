@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,8 @@ def score(
 
     The scores of all nuclei together are at the top level, and each image's under `images`. `he`
     is the H&E of the same fields, whose nucleus count is the denominator of the `_he` scores.
-    `out` is a folder for overlays, tables and GeoJSON.
+    `out` is a folder for overlays, tables and GeoJSON. Images that look like H&E are not scored,
+    and are listed under `skipped`.
     """
     check_nuclear(marker)
     check_mpp(mpp)
@@ -70,7 +71,7 @@ def score(
     inputs, detector = _inputs(images, he), detector or Blobs()
     folder = None if out is None else _output_folder(Path(out), images, he)
     guess = None if mpp else _guess_mpp([ihc for ihc, _ in inputs.values()])
-    rows = []
+    rows, skipped = [], []
     with progress_bar() as bar:
         for name, (ihc, source) in bar.track(inputs.items(), description="Scoring"):
             with _open(ihc, mpp) as slide:
@@ -78,13 +79,11 @@ def score(
                 slide.mpp = size = slide.mpp or guess or slide.require_mpp()
                 picture, downsample = slide.thumbnail(_LARGEST_TILE)
                 if has_eosin(picture):
-                    raise VstainError(
-                        f"{slide.path} looks like H&E, whose eosin would be read as DAB. "
-                        "Score a real or virtual IHC image."
-                    )
+                    skipped.append(str(slide.path))
+                    continue
                 nuclei, dab, white = _detect(slide, picture, downsample, detector, "ihc", bar)
-                count = None if source is None else _count_he(source, slide, detector, bar)
-            cells = Cells(nuclei, dab, size, white, cuts, count)
+                total = None if source is None else _count_he(source, slide, detector, bar)
+            cells = Cells(nuclei, dab, size, white, cuts, total)
             facts = {"mpp": size, "mpp_estimated": estimated, "white": white.tolist()}
             rows.append({"image": name, **cells.scores(), **facts})
             if folder:
@@ -92,6 +91,11 @@ def score(
                 write_image(folder / f"{name}.overlay.png", overlay)
                 export.write_cells(folder / f"{name}.cells.csv", cells)
                 export.write_geojson(folder / f"{name}.cells.geojson", cells)
+    if not rows:
+        raise VstainError(
+            f"{some(skipped)} looks like H&E, whose eosin would be read as DAB. "
+            "Score a real or virtual IHC image."
+        )
     if folder:
         table = [_flat(row) for row in rows]
         write_table(folder / "scores.csv", list(table[0]), (list(row.values()) for row in table))
@@ -104,7 +108,17 @@ def score(
         "cuts": list(cuts),
         "detector": detector.model_dump() if isinstance(detector, Blobs) else repr(detector),
         "images": rows,
+        "skipped": skipped,
     }
+
+
+def free_folder(images: Path) -> Path:
+    """`INPUT-scores`, numbered if that is taken: here or, if here is in the input, beside it."""
+    given = images.resolve()
+    place = given.parent if Path.cwd().is_relative_to(given) else Path()
+    name = f"{given.stem.removesuffix('.ome')}-scores"
+    folders = (place / (f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return next(folder for folder in folders if not os.path.lexists(folder))
 
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:

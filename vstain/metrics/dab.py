@@ -23,6 +23,7 @@ def _pearson(x: Tensor, y: Tensor) -> Tensor:
 
 
 class DabMetric(FeatureMetric):
+    pointwise = True
     extract = staticmethod(dab_maps)
 
 

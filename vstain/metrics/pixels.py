@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vstain.errors import VstainError
-from vstain.metrics.base import Metric
+from vstain.metrics.base import Metric, WindowMetric
 from vstain.registries import METRICS
 
 _STRIP = 2**16
@@ -32,7 +32,7 @@ def _strips(predicted: Tensor, real: Tensor, overlap: int) -> Iterator[tuple[Ten
 class PSNR(Metric):
     """Peak signal-to-noise ratio in dB, as scikit-image's, capped at 100 for identical images."""
 
-    higher_is_better = True
+    higher_is_better = pointwise = True
 
     def measure(self, predicted: Tensor, real: Tensor) -> Tensor:
         errors = [
@@ -42,7 +42,7 @@ class PSNR(Metric):
         return (10 * torch.log10(255**2 * real[0].numel() / torch.stack(errors))).clamp(max=100)
 
 
-class _Structural(Metric):
+class _Structural(WindowMetric):
     """Wang et al. 2004, eq. 13, averaged over channels and over the windows inside the image.
 
     With s = x + y and d = x - y, both factors have the form (s - d + c) / (s + d + c), in squared
@@ -59,18 +59,30 @@ class _Structural(Metric):
     def filter(self, maps: Tensor, dim: int) -> Tensor:
         """Weighted sums along one axis, without padding."""
 
-    def measure(self, predicted: Tensor, real: Tensor) -> Tensor:
+    def measure(self, predicted: Tensor, real: Tensor, mask: Tensor | None = None) -> Tensor:
         height, width = real.shape[2:]
         if min(height, width) < self.smallest:
             raise VstainError(f"SSIM needs {self.smallest} px a side, got {width}x{height}.")
         margin = self.smallest - 1
         # One colour that is expanded to an image, like the flat control, needs half the filtering.
         moments = self._flat_moments if predicted.stride()[2:] == (0, 0) else self._moments
-        sums = [
-            torch.stack([self._sum(*moments(x, y)) for x, y in _strips(*pair, margin)]).sum()
-            for pair in zip(predicted, real, strict=True)
-        ]
-        return torch.stack(sums) / (3 * (height - margin) * (width - margin))
+
+        def maps(pair: tuple[Tensor, Tensor]) -> Iterator[Tensor]:
+            return (self._map(*moments(x, y)) for x, y in _strips(*pair, margin))
+
+        pairs = zip(predicted, real, strict=True)
+        if mask is None:
+            sums = [torch.stack([strip.sum() for strip in maps(pair)]).sum() for pair in pairs]
+            return torch.stack(sums) / (3 * (height - margin) * (width - margin))
+        means = []
+        for pair, hidden in zip(pairs, (~mask).expand_as(real), strict=True):
+            whole = (
+                self.filter(self.filter(strip, -2), -1) == 0
+                for strip, _ in _strips(hidden, hidden, margin)
+            )
+            kept = [strip[valid] for strip, valid in zip(maps(pair), whole, strict=True)]
+            means.append(torch.cat(kept).mean())
+        return torch.stack(means)
 
     def _windows(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """Window sums and scatters of the first half of `maps`. The second half is scratch."""
@@ -95,12 +107,12 @@ class _Structural(Metric):
         (sums,), (scatter,) = self._windows(maps)
         return sums + 2 * self.total * colour, sums, scatter.clone(), scatter
 
-    def _sum(self, s: Tensor, d: Tensor, scatter_s: Tensor, scatter_d: Tensor) -> Tensor:
+    def _map(self, s: Tensor, d: Tensor, scatter_s: Tensor, scatter_d: Tensor) -> Tensor:
         s.square_().add_(2 * (0.01 * 255 * self.total) ** 2)
         d.square_()
         scatter_s += 2 * (0.03 * 255) ** 2 * self.total / self.correction
         above = (s - d).mul_(scatter_s - scatter_d)
-        return above.div_(s.add_(d).mul_(scatter_s.add_(scatter_d))).sum()
+        return above.div_(s.add_(d).mul_(scatter_s.add_(scatter_d)))
 
 
 @METRICS.register("ssim")
