@@ -27,6 +27,8 @@ FORMATS = {
     ".bmp": "BMP",
     ".webp": "WEBP",
 }
+DARK = 64
+"""Some pixel of any bright-field picture is at least this bright."""
 _SAVE_OPTIONS: dict[str, dict[str, int | bool]] = {
     "PNG": {"compress_level": 1},
     "JPEG": {"quality": 95},
@@ -89,6 +91,20 @@ def read_brightfield(image: ImageLike) -> Pixels:
     if (brightest < 30).mean() > 0.5 and lit.size and np.median(lit) < 30:
         raise _not_brightfield(name_of(image), "has a dark background, like fluorescence")
     return pixels
+
+
+def read_he(image: ImageLike) -> Pixels:
+    """`read_brightfield`, which also refuses a picture too dark to stain, but not black fill."""
+    pixels = read_brightfield(image)
+    if pixels.max() < DARK and np.median(pixels) > 0 and np.ptp(pixels):
+        raise too_dark(name_of(image))
+    return pixels
+
+
+def too_dark(name: str) -> VstainError:
+    return _not_brightfield(
+        name, "is dark all over. If it holds 12-bit values in 16 bits, export it as 8-bit RGB"
+    )
 
 
 def _not_brightfield(name: str, reason: str) -> VstainError:

@@ -16,14 +16,22 @@ from vstain.components.statistics import fixed_statistics
 from vstain.errors import VstainError
 from vstain.files import PathLike
 from vstain.hardware import Precision, autocast, keep_freed_memory
-from vstain.images import ImageLike, Pixels, read_brightfield, resize
+from vstain.images import ImageLike, Pixels, read_brightfield, read_he, resize
 from vstain.info import ModelInfo, ModelSpec
 from vstain.network import Network
 from vstain.sampling import Sampling
+from vstain.slide.painting import Picture, paint, tissue_samples
+from vstain.slide.reader import Slide
+from vstain.slide.sources import MemorySource
+from vstain.slide.survey import Survey, survey
 from vstain.slide.tissue import holds_tissue
 from vstain.tensors import to_pixels, to_tensor
 
 _MOST_PIXELS = 2**28
+_ONE_PASS = 1100**2
+_USUAL_MPP = 0.5
+_SAMPLE_SIDE = 128
+"""Many small samples stand for a slide better than a few large ones."""
 
 
 class Stainer(Network):
@@ -54,7 +62,7 @@ class Stainer(Network):
         Without `mpp` it is taken to be at the scale of the training tiles. `reference` is a real
         IHC image, at that scale, whose style to use. `sampling` draws a head's tokens at random.
         """
-        pixels = read_brightfield(image)
+        pixels = read_he(image)
         small = _shrink(pixels, self.shrink_factor(mpp))
         return resize(self.stain_at_scale(small, reference, sampling), *pixels.shape[:2])
 
@@ -68,7 +76,7 @@ class Stainer(Network):
         """The (H, W) standard deviation of the DAB's optical density over sampled stains."""
         if samples < 2:
             raise VstainError(f"A deviation needs at least 2 samples, not {samples}.")
-        pixels, sampling = read_brightfield(image), sampling or Sampling()
+        pixels, sampling = read_he(image), sampling or Sampling()
         white, (total, squares) = None, np.zeros((2, *pixels.shape[:2]))
         for seed in range(sampling.seed, sampling.seed + samples):
             stained = self.stain(pixels, mpp, sampling=sampling.model_copy(update={"seed": seed}))
@@ -92,14 +100,42 @@ class Stainer(Network):
     ) -> Pixels:
         """`stain` for pixels that are already at the network's scale."""
         height, width = pixels.shape[:2]
-        whole = max(height, width) <= self.window if self.window else height * width <= 1100**2
         style = self._style(reference, sampling)
         if not holds_tissue(pixels):  # Tile statistics would make tissue of the noise in glass.
             return pixels.copy()
-        if whole:
+        if height * width > _ONE_PASS:
+            return self._stain_as_slide(pixels, reference, sampling)
+        if not self.window or max(height, width) <= self.window:
             return self._paint(pixels[None], style, sampling)[0]
         samples = tiling.sample_tiles(pixels, self.info.tile_size)
         return tiling.stain_in_blocks(self.brush(samples, reference, sampling), pixels)
+
+    def _stain_as_slide(
+        self, pixels: Pixels, reference: ImageLike | None, sampling: Sampling | None
+    ) -> Pixels:
+        mpp = (self.info.mpp or _USUAL_MPP) * self.info.downsample
+        slide = Slide(Path("The image"), MemorySource(pixels), mpp)
+        found = survey(slide)
+        picture = Picture(slide, found)
+        if brush := self.slide_brush(slide, found, 1, reference, sampling):
+            paint(slide, found, brush, 1, picture)
+        return picture.pixels
+
+    def slide_brush(
+        self,
+        slide: Slide,
+        found: Survey,
+        scale: float,
+        reference: ImageLike | None = None,
+        sampling: Sampling | None = None,
+    ) -> tiling.Brush | None:
+        """A `brush` with its statistics fixed on the slide's tissue, if there is any."""
+        if not found.tissue.any():
+            return None
+        side = self.window or min(self.info.tile_size, _SAMPLE_SIDE)
+        samples = tissue_samples(slide, found, scale, side)
+        brush = self.brush(samples, reference, sampling)
+        return brush.trimmed(samples[len(samples) // 6 :: len(samples) // 3][:3])
 
     def brush(
         self,

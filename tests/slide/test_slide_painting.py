@@ -14,10 +14,11 @@ from slide_helpers import GLASS, difference, glass, half_tissue, save_slide, tis
 from vstain import tiling
 from vstain.errors import VstainError
 from vstain.images import resize
-from vstain.slide.painting import paint, read_mirrored
+from vstain.slide.painting import paint, read_mirrored, tissue_samples
 from vstain.slide.reader import open_slide
 from vstain.slide.regions import read_region, region_mask
 from vstain.slide.survey import survey
+from vstain.slide.tissue import glass_colour
 from vstain.slide.windows import rectangles
 from vstain.slide.writer import SlideWriter
 from vstain.tiling import Brush
@@ -76,6 +77,23 @@ def test_one_pale_nucleus_is_stained(tmp_path, centre):
     stained = painted(tmp_path, pixels, Brush(brown, 8, 4))
     assert (stained[nucleus] == BROWN).all()
     assert (difference(stained, GLASS).max(axis=2) > 1).sum() < 20**2
+
+
+def test_the_samples_of_a_small_fragment_are_tissue(tmp_path):
+    pixels = glass(400, 400)
+    pixels[100:148, 210:258] = tissue(48, 48)
+    with open_slide(save_slide(tmp_path / "a.tif", pixels)) as slide:
+        samples = np.stack(tissue_samples(slide, survey(slide), 1, 128))
+    assert samples.shape[1:] == (128, 128, 3) and (samples[..., 1] < 200).mean() > 0.7
+
+
+@pytest.mark.parametrize("tint", [(240, 236, 222), (242, 226, 238)])
+def test_a_tint_is_glass_unless_clear_glass_lies_beside_it(tint):
+    pixels = (glass(200, 200).astype(int) - GLASS + tint).astype(np.uint8)
+    pixels[:80] = tissue(80, 200)
+    assert difference(glass_colour(pixels), tint).max() <= 1
+    pixels[:40] = GLASS
+    assert glass_colour(pixels[::-1]) == (GLASS,) * 3
 
 
 def square(left, top, side):

@@ -204,6 +204,68 @@ def test_one_bad_slide_among_three(cli, folder, tmp_path):
     assert [path.stat().st_mtime_ns for path in outputs] == written
 
 
+def test_own_stains_are_not_inputs_and_unreadable_formats_are_named(model, tmp_path):
+    save_slide(tmp_path / "a.tif", half_tissue(64, 128))
+    save_image(tmp_path / "b.png", tissue(40, 40))
+    first = stain(model, tmp_path, tmp_path / "cd3")
+    assert len(stain(model, tmp_path, tmp_path / "er")) == 2
+    for made in first:
+        with pytest.raises(VstainError, match="is a virtual stain"):
+            stain(model, made, tmp_path / "again")
+    for suffix in ("vsi", "isyntax", "kfb", "vms"):
+        (tmp_path / f"{suffix}.{suffix}").write_bytes(b"x")
+    with pytest.raises(VstainError, match="4 of 6"):
+        stain(model, tmp_path, tmp_path / "er")
+
+
+def test_overwrite_skips_a_finished_slide_and_its_preview_is_made_again(model, tmp_path):
+    source = save_slide(tmp_path / "a.tif", half_tissue(64, 128))
+    [output] = stain(model, source, tmp_path / "b.tif")
+    preview, written = tmp_path / "b.tif.preview.jpg", output.stat().st_mtime_ns
+    before = preview.read_bytes()
+    preview.unlink()
+    stain(model, source, output, overwrite=True)
+    assert output.stat().st_mtime_ns == written
+    assert preview.read_bytes() == before and b"Virtual CD3 stain" in before
+
+
+def test_twelve_bit_values_are_refused_but_black_fill_is_not(model, tmp_path):
+    save_image(tmp_path / "in/fill.png", np.zeros((40, 40, 3), np.uint8))
+    save_slide(tmp_path / "in/dim.tif", tissue(40, 40).astype(np.uint16) * 16, None, tile=None)
+    with pytest.raises(VstainError, match=r"(?s)1 of 2.*dim.tif.*12-bit"):
+        stain(model, tmp_path / "in", tmp_path / "out")
+    with pytest.raises(VstainError, match="12-bit"):
+        model.stain(tmp_path / "in/dim.tif")
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw", "tiff_adobe_deflate", "jpeg"])
+def test_ycbcr_is_read_in_its_true_colours(tmp_path, compression):
+    pixels = tissue(64, 64)
+    Image.fromarray(pixels).convert("YCbCr").save(tmp_path / "a.tif", compression=compression)
+    with open_slide(tmp_path / "a.tif") as slide:
+        assert difference(slide.overview(1), pixels).mean() < 4
+
+
+def test_colour_in_three_channels_is_told_how_to_export(tmp_path):
+    planes = tissue(64, 64).transpose(2, 0, 1)
+    save_slide(tmp_path / "a.ome.tif", planes, photometric="minisblack", metadata={"axes": "CYX"})
+    with pytest.raises(VstainError, match="export it as one RGB image"):
+        open_slide(tmp_path / "a.ome.tif")
+
+
+def test_a_large_image_keeps_its_glass_and_takes_statistics_from_tissue(model):
+    pixels, piece = glass(1200, 1200), tissue(256, 256)
+    pixels[256:512, 256:512] = piece
+    stained = model.stain(pixels)
+    assert difference(stained[520:], GLASS).max() <= 1
+    with_glass = model.brush(tiling.sample_tiles(pixels, 256))(piece)
+    ours, theirs = (
+        difference(one, model.stain(piece))[32:-32, 32:-32].mean()
+        for one in (stained[256:512, 256:512], with_glass)
+    )
+    assert ours < theirs / 4
+
+
 def test_a_cohort_takes_a_folder_of_regions(model, tmp_path):
     outline = {"type": "Polygon", "coordinates": [[[0, 0], [40, 0], [40, 99], [0, 99]]]}
     (tmp_path / "c.geojson").write_text(json.dumps(outline))

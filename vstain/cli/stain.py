@@ -39,7 +39,7 @@ def stain(
         str, Option(help="How slides end in an output folder: ome.tif or tif.")
     ] = "ome.tif",
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace outputs that exist already.")
+        bool, Option("--overwrite", help="Replace outputs that this command did not make.")
     ] = False,
     top_k: Annotated[int | None, Option(help="Sample tokens from the likeliest K.")] = None,
     top_p: Annotated[float | None, Option(help="Sample tokens from the likeliest share P.")] = None,

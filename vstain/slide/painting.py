@@ -6,10 +6,12 @@ so no pixel depends on the block that it falls in.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
 from vstain.images import Pixels
@@ -18,7 +20,7 @@ from vstain.slide.reader import Slide
 from vstain.slide.survey import Survey
 from vstain.slide.tissue import tissue_opacity
 from vstain.slide.windows import Box, rectangles
-from vstain.slide.writer import TILE, SlideWriter
+from vstain.slide.writer import TILE
 from vstain.tiling import SAMPLE_PIXELS, Brush, blocks, region, round_up
 
 Block = tuple[int, int, int, int]
@@ -26,6 +28,28 @@ Block = tuple[int, int, int, int]
 _CALL_PIXELS = 48**2
 """What starting the network costs, in pixels stained."""
 _PIECE = 8 * TILE
+
+
+class Target(Protocol):
+    """Where stained blocks go: a `SlideWriter` or a `Picture`."""
+
+    @property
+    def done(self) -> Collection[tuple[int, int]]:
+        """The x and y of the blocks that it holds already."""
+
+    def put(self, x: int, y: int, pixels: Pixels) -> None: ...
+
+
+class Picture:
+    """A target in memory, which starts as glass."""
+
+    done = ()
+
+    def __init__(self, slide: Slide, survey: Survey) -> None:
+        self.pixels: Pixels = np.full((slide.height, slide.width, 3), survey.glass, np.uint8)
+
+    def put(self, x: int, y: int, pixels: Pixels) -> None:
+        self.pixels[y : y + pixels.shape[0], x : x + pixels.shape[1]] = pixels
 
 
 @dataclass(frozen=True)
@@ -53,7 +77,10 @@ def read_mirrored(slide: Slide, x: int, y: int, width: int, height: int, scale: 
 
 
 def tissue_samples(slide: Slide, survey: Survey, scale: float, side: int) -> list[Pixels]:
-    """Tiles from all over the tissue: 3 % of it, from a quarter to one megapixel."""
+    """Tiles from all over the tissue: 3 % of it, from a quarter to one megapixel.
+
+    Where tissue fills only part of a tile, that part is mirrored over the glass beside it.
+    """
     area = np.count_nonzero(survey.tissue) * (survey.downsample / scale) ** 2
     count = max(4, int(np.clip(area * 0.03, SAMPLE_PIXELS / 4, SAMPLE_PIXELS)) // side**2)
     tiles = []
@@ -62,8 +89,17 @@ def tissue_samples(slide: Slide, survey: Survey, scale: float, side: int) -> lis
             max(0, min(round(middle / scale - side / 2), full - side))
             for middle, full in zip(centre, slide.size_at(scale), strict=True)
         )
-        tiles.append(read_mirrored(slide, x, y, side, side, scale))
+        tissue = np.asarray(survey.enlarged(survey.tissue, x, y, side, side, scale))
+        rows, columns = (_span(tissue.sum(axis=axis)) for axis in (1, 0))
+        part = read_mirrored(slide, x, y, side, side, scale)[rows, columns]
+        tiles.append(region(part, -rows.start, -columns.start, side, side))
     return tiles
+
+
+def _span(amounts: NDArray[np.integer]) -> slice:
+    """From the first to the last line that holds a fair share of tissue."""
+    lines = np.flatnonzero(amounts >= amounts.max() / 2)
+    return slice(int(lines[0]), int(lines[-1]) + 1)
 
 
 def block_side(brush: Brush, scale: float) -> int:
@@ -75,7 +111,7 @@ def paint(
     survey: Survey,
     brush: Brush,
     scale: float,
-    writer: SlideWriter,
+    writer: Target,
     progress: Callable[[float], None] = lambda fraction: None,
 ) -> None:
     """Stain each block with tissue that the writer does not hold yet."""
@@ -141,9 +177,7 @@ def _compose(
     return image
 
 
-def _write(
-    writer: SlideWriter, block: Block, canvas: _Canvas, image: Image.Image, scale: float
-) -> None:
+def _write(writer: Target, block: Block, canvas: _Canvas, image: Image.Image, scale: float) -> None:
     # The piece at the block's corner goes last, since it marks the block as done.
     for down, across, tall, wide in reversed(list(blocks(*block[2:], _PIECE))):
         x, y = block[1] + across, block[0] + down

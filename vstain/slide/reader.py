@@ -23,11 +23,16 @@ from PIL import Image
 
 from vstain.errors import VstainError
 from vstain.files import PathLike
-from vstain.images import FORMATS, Pixels, read_brightfield, read_image
+from vstain.images import DARK, FORMATS, Pixels, read_brightfield, read_image, too_dark
 from vstain.slide.sources import MemorySource, ScannerSource, Source, open_tiff
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff")
-SCANNER_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".svslide", ".czi")
+SCANNER_SUFFIXES = (
+    *(".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".svslide", ".czi", ".vms", ".vmu", ".avs"),
+    # OpenSlide reads none of these. They are listed so that a cohort names them as failures.
+    *(".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".tmap", ".mds", ".mdsx", ".ibl", ".tron"),
+    *(".zvi", ".nd2", ".lif", ".jp2"),
+)
 # A stated pixel size outside this range is a printing resolution: 72 dpi reads as 352.8 µm/px.
 PLAUSIBLE_MPP = (0.05, 20.0)
 _CHUNK = 2048
@@ -99,8 +104,8 @@ class Slide:
             read_brightfield(pixels)
         except VstainError as error:
             raise VstainError(str(error).replace("The image", str(self.path), 1)) from None
-        if pixels.max() < 64:
-            raise VstainError(f"{self.path} is dark all over. vstain needs a bright-field image.")
+        if pixels.max() < DARK:
+            raise too_dark(str(self.path))
         return pixels
 
     def thumbnail(self, longest: int = 2048) -> tuple[Pixels, float]:

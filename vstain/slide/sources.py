@@ -97,7 +97,8 @@ class TiffSource(Source):
         if first.samplesperpixel < 3:
             raise VstainError(
                 f"{path} has separate grey channels, like a greyscale or fluorescence image. "
-                "vstain needs a colour bright-field image."
+                "vstain needs a colour bright-field image. If the channels are the red, green and "
+                "blue of one, export it as one RGB image (in Fiji: Image > Type > RGB Color)."
             )
         if series.size != first.size:
             raise VstainError(f"{path} is a stack of planes {series.shape}. Export one of them.")
@@ -176,13 +177,16 @@ class TiffSource(Source):
 
 
 def open_tiff(path: Path) -> Source:
-    """Palette, CMYK and turned files are read whole, under the policy for plain images."""
+    """Palette, CMYK, turned and non-JPEG YCbCr files are read whole, as plain images are."""
     file = tifffile.TiffFile(path)
     try:
         page = _largest(file).keyframe
         kinds = tifffile.PHOTOMETRIC
         direct = page.photometric in (kinds.RGB, kinds.MINISBLACK) or (
-            page.photometric == kinds.YCBCR and page.compression != tifffile.COMPRESSION.NONE
+            # Only the JPEG decoder turns YCbCr into RGB.
+            page.photometric == kinds.YCBCR
+            and page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG)
+            and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
         )
         if direct and page.tags.valueof("Orientation", 1) == 1:
             return TiffSource(path, file)

@@ -16,7 +16,7 @@ from vstain.slide.tissue import Mask, glass_colour, tissue_mask
 SURVEY_MPP = 4.0
 """Fine enough for a single nucleus."""
 _LARGEST_SURVEY = 2**27
-_PREVIEW = 1024
+PREVIEW = 1024
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def survey(slide: Slide, region: list[Polygon] | None = None) -> Survey:
     height, width = pixels.shape[:2]
     glass = glass_colour(pixels)
     tissue = tissue_mask(pixels, glass)
-    shrink = max(1, max(slide.width, slide.height) / _PREVIEW)
+    shrink = max(1, max(slide.width, slide.height) / PREVIEW)
     size = slide.size_at(shrink)
     preview = (
         resize(pixels, *size[::-1]) if shrink >= downsample else slide.read(0, 0, *size, shrink)

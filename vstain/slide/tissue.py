@@ -19,7 +19,7 @@ _BLACK_FILL = 8
 
 
 def glass_colour(pixels: Pixels) -> tuple[int, int, int]:
-    """The colour of the bright, flat, nearly grey part of an image. White if there is none."""
+    """The colour of the bright, flat, nearly grey or tinted part of an image, or else white."""
     stride = max(1, int((pixels.shape[0] * pixels.shape[1]) ** 0.5 / 256))
     here, beside = (
         part[::stride, ::stride].reshape(-1, 3).astype(np.int16)
@@ -28,6 +28,15 @@ def glass_colour(pixels: Pixels) -> tuple[int, int, int]:
     darkest, tint = here.min(axis=1), np.ptp(here, axis=1)
     flat = np.abs(here - beside).max(axis=1) <= 4
     glass = flat & (darkest >= 170) & (tint <= 14)
+    # A tinted colour is glass if it is even, widespread, and has no brighter grey glass beside it.
+    # Pale tissue varies more, and is darker than the glass round it.
+    pale = flat & (darkest >= 215) & (tint <= 30)
+    if pale.any():
+        typical = np.median(here[pale], axis=0)
+        even = pale & (np.abs(here - typical).max(axis=1) <= 4)
+        brighter = glass & (darkest > typical.min() + 6)
+        if np.ptp(typical) > 10 and even.mean() > 0.25 and brighter.mean() <= 0.01:
+            glass = even
     # Scanners fill what they skipped with pure white. Any real glass beside that is what counts.
     white = glass & (darkest >= 253)
     if white.sum() > glass.sum() / 10:

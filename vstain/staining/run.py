@@ -13,13 +13,13 @@ from vstain.errors import VstainError, some
 from vstain.factory import from_pretrained
 from vstain.files import PathLike
 from vstain.hardware import choose_device, expect_many_shapes
-from vstain.images import ImageLike, Pixels, read_brightfield, write_image
+from vstain.images import ImageLike, Pixels, read_brightfield, read_he, write_image
 from vstain.sampling import Sampling
 from vstain.slide.pipeline import overlap
 from vstain.slide.reader import check_mpp
 from vstain.stainer import Stainer
 from vstain.staining import stamps
-from vstain.staining.slides import Settings, stain_slide
+from vstain.staining.slides import Settings, restore_preview, stain_slide
 from vstain.staining.tasks import Task, plan, stated_mpp
 
 
@@ -50,7 +50,7 @@ def stain(
         reference: a real IHC image whose style to use.
         region: a GeoJSON file outside which nothing is stained; for a folder, a folder of them.
         lossless: compress slides with deflate instead of JPEG.
-        overwrite: replace whatever is at the output, instead of skipping or refusing it.
+        overwrite: replace any other file at the output, instead of refusing it.
     """
     check_mpp(mpp)
     source, output = Path(source), Path(output)
@@ -123,7 +123,7 @@ class _Run:
         def read(task: Task) -> tuple[str, Pixels, float | None] | None:
             with self._attempt(task):
                 if job := self._job(task):
-                    pixels = read_brightfield(task.source)
+                    pixels = read_he(task.source)
                     return job, pixels, settings.mpp or stated_mpp(task.source)
             return None
 
@@ -150,7 +150,9 @@ class _Run:
             raise VstainError(f"The region {task.region} is not a file.")
         inputs = [stamps.file_digest(path) for path in (task.source, task.region) if path]
         job = stamps.digest(self._digest, inputs, task.is_slide and self.settings.lossless)
-        if not self.overwrite and stamps.is_finished(task.output, job):
+        if stamps.is_finished(task.output, job, self.overwrite):
+            if task.is_slide:
+                restore_preview(self.model, task, job)
             self.skipped.append(task.source)
             return None
         return job

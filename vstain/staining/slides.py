@@ -11,18 +11,15 @@ from vstain.console import say
 from vstain.errors import VstainError
 from vstain.images import Pixels, write_image
 from vstain.sampling import Sampling
-from vstain.slide.painting import block_side, paint, tissue_samples
+from vstain.slide.painting import block_side, paint
 from vstain.slide.reader import Slide, open_slide
 from vstain.slide.regions import read_region
-from vstain.slide.survey import Survey, survey
+from vstain.slide.survey import PREVIEW, survey
 from vstain.slide.writer import SlideWriter
 from vstain.stainer import Stainer
 from vstain.staining import stamps
 from vstain.staining.tasks import Task
-from vstain.tiling import Brush
 
-_SAMPLE_SIDE = 128
-"""Many small samples stand for a slide better than a few large ones."""
 _COARSEST = 8
 
 
@@ -43,7 +40,7 @@ def stain_slide(
     with open_slide(task.source, settings.mpp) as slide:
         scale = network_scale(model, slide)
         found = survey(slide, region)
-        brush = slide_brush(model, slide, found, scale, settings)
+        brush = model.slide_brush(slide, found, scale, settings.reference, settings.sampling)
         with SlideWriter(
             task.output,
             slide.width,
@@ -61,10 +58,21 @@ def stain_slide(
                 paint(slide, found, brush, scale, writer, progress)
             else:
                 say(f"{task.source} holds no tissue, so its stain is blank glass.")
-    tall, wide = found.preview.shape[:2]
+    _write_preview(task, found.preview, stamps.stamp(model, job))
+
+
+def restore_preview(model: Stainer, task: Task, job: str) -> None:
+    """Make a finished slide's preview, if it is missing or shows an earlier stain."""
+    if stamps.job_of(task.preview) != job:
+        with open_slide(task.source) as slide:
+            _write_preview(task, slide.thumbnail(PREVIEW)[0], stamps.stamp(model, job))
+
+
+def _write_preview(task: Task, he: Pixels, stamp: str) -> None:
+    tall, wide = he.shape[:2]
     with open_slide(task.output) as stained:
         small = stained.read(0, 0, wide, tall, max(stained.width / wide, stained.height / tall))
-    write_image(task.preview, np.hstack([found.preview, small]))
+    write_image(task.preview, np.hstack([he, small]), stamp)
 
 
 def network_scale(model: Stainer, slide: Slide) -> float:
@@ -78,15 +86,3 @@ def network_scale(model: Stainer, slide: Slide) -> float:
     # Scanners of one magnification differ by a percent or two, which is not worth a resampling.
     nearest = 2.0 ** round(math.log2(scale))
     return nearest if math.isclose(scale, nearest, rel_tol=0.02) else scale
-
-
-def slide_brush(
-    model: Stainer, slide: Slide, found: Survey, scale: float, settings: Settings
-) -> Brush | None:
-    """The model with its statistics fixed on the slide's tissue, if there is any."""
-    if not found.tissue.any():
-        return None
-    side = model.window or min(model.info.tile_size, _SAMPLE_SIDE)
-    samples = tissue_samples(slide, found, scale, side)
-    brush = model.brush(samples, settings.reference, settings.sampling)
-    return brush.trimmed(samples[len(samples) // 6 :: len(samples) // 3][:3])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tifffile
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 
 from vstain.errors import VstainError
 from vstain.stainer import Stainer
@@ -53,13 +53,17 @@ def stamp(model: Stainer, job: str) -> str:
     )
 
 
-def is_finished(output: Path, job: str) -> bool:
-    """Whether this job has made the output already. Any other file in its place is refused."""
-    if not output.exists():
-        return False
-    found = re.search(r"format_version=\d+ job=(\w+)", _description(output))
-    if found and found[1] == job:
-        return True
+def job_of(path: Path) -> str | None:
+    """The digest in a file's stamp, or None if it is not a stain that vstain made."""
+    found = re.search(r"Research use only\. format_version=\d+ job=(\w+)", _description(path))
+    return found[1] if found else None
+
+
+def is_finished(output: Path, job: str, overwrite: bool) -> bool:
+    """Whether this job has made the output already. Any other file there needs `overwrite`."""
+    found = job_of(output)
+    if found == job or overwrite or not output.exists():
+        return found == job
     cause = "was stained from other inputs or by another model" if found else "is not vstain's"
     raise VstainError(f"{output} exists and {cause}. Give another output, or add --overwrite.")
 
@@ -70,6 +74,6 @@ def _description(path: Path) -> str:
             with tifffile.TiffFile(path) as file:
                 return file.pages.first.description
         with Image.open(path) as image:
-            return str(image.getexif().get(ExifTags.Base.ImageDescription))
+            return str(image.info.get("exif"))  # `getexif` would decode a whole PNG.
     except Exception:  # What cannot be read carries no stamp.
         return ""

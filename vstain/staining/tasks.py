@@ -13,6 +13,7 @@ from vstain.errors import VstainError, unknown
 from vstain.images import FORMATS, image_format
 from vstain.slide.reader import SCANNER_SUFFIXES, TIFF_SUFFIXES, open_slide
 from vstain.slide.writer import check_slide_name
+from vstain.staining.stamps import job_of
 
 SLIDE_FORMATS = ("ome.tif", "tif")
 PREVIEW_SUFFIX = ".preview.jpg"
@@ -42,6 +43,8 @@ def plan(
         raise VstainError(f"The output {output} is the input. Give another path.")
     if source.is_dir():
         tasks = _plan_folder(source, output, region, slide_format)
+    elif job_of(source):
+        raise VstainError(f"{source} is a virtual stain that vstain made. Give the H&E instead.")
     elif output.is_dir() or not output.suffix:
         tasks = [_by_name(source, output / _stem(source), region, slide_format)]
     else:
@@ -94,7 +97,7 @@ def _plan_folder(source: Path, output: Path, regions: Path | None, slide_format:
                 f"{tasks[key].source} and {path} would both become {task.output}. Rename one."
             )
     if not tasks:
-        raise VstainError(f"{source} holds no images or slides.")
+        raise VstainError(f"{source} holds no H&E images or slides.")
     return list(tasks.values())
 
 
@@ -104,7 +107,7 @@ def _by_name(source: Path, stem: Path, region: Path | None, slide_format: str) -
 
 
 def _files(folder: Path, output: Path) -> list[Path]:
-    """Images and slides at any depth, without hidden files or the output folder."""
+    """Images and slides at any depth, without hidden files, the output folder or our stains."""
     suffixes = {*FORMATS, *TIFF_SUFFIXES, *SCANNER_SUFFIXES}
     seen = {folder.resolve(), output.resolve()}
     slides: dict[object, Path] = {}
@@ -116,7 +119,8 @@ def _files(folder: Path, output: Path) -> list[Path]:
             seen.add(real)
         folders.sort()
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if path.suffix.lower() in suffixes:
+            wanted = path.suffix.lower() in suffixes and not path.name.endswith(PREVIEW_SUFFIX)
+            if wanted and not job_of(path):
                 slides.setdefault(_identity(path), path)
     return list(slides.values())
 
