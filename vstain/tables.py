@@ -23,6 +23,8 @@ class Row:
     """File and line, for messages."""
     cells: dict[str, str]
     """By column name, in lower case with underscores."""
+    titles: dict[str, str]
+    """Each column's name as the file spells it."""
 
 
 def read_table(
@@ -44,7 +46,8 @@ def read_table(
             if set(required) <= set(names):
                 if twice := {name for name in names if name and names.count(name) > 1}:
                     raise VstainError(f"{path} has two columns for {min(twice)!r}. Remove one.")
-                return [_row(where, names, row) for where, row in lines if row != cells]
+                titles = dict(zip(names, cells, strict=True))
+                return [_row(where, names, titles, row) for where, row in lines if row != cells]
     raise VstainError(f"{path} needs a header row with the columns {', '.join(required)}.")
 
 
@@ -58,11 +61,11 @@ def _lines(text: str, delimiter: str, path: Path) -> Iterator[tuple[str, list[st
         raise VstainError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
 
 
-def _row(where: str, names: list[str], cells: list[str]) -> Row:
+def _row(where: str, names: list[str], titles: dict[str, str], cells: list[str]) -> Row:
     if any(cells[len(names) :]):
         raise VstainError(f"{where} has more cells than the header. Quote cells that hold commas.")
     cells = [cell.removeprefix("'") if _FORMULA.match(cell) else cell for cell in cells]
-    return Row(where, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False)))
+    return Row(where, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False)), titles)
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

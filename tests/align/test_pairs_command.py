@@ -169,6 +169,39 @@ def test_one_bad_slide_among_three(cli, tmp_path):
             assert red_correlation(read_image(out / row.cells["ihc"]), ihc(part)) > 0.85
 
 
+def test_a_missing_slide_stops_nothing_and_keeps_its_tiles_and_the_marker(tmp_path):
+    maps, table, out = tissue(200, 260, outline=True), tmp_path / "slides.csv", tmp_path / "out"
+    for name, stain in (("a", he), ("b", he), ("a_ihc", ihc), ("b_ihc", ihc)):
+        save(tmp_path / f"{name}.tif", stain(maps), 0.5)
+    table.write_text("he,ihc,patient\na.tif,a_ihc.tif,1\nb.tif,b_ihc.tif,2\n")
+    before = make_pairs(table, out=out, tile=128, marker="ER").kept
+    (tmp_path / "b_ihc.tif").unlink()
+    table.write_text(table.read_text().replace(",2", ",3"))
+    report = make_pairs(table, out=out, tile=128)
+    assert list(report.failed) == ["b"] and "does not exist" in report.failed["b"]
+    found = read_pairs(out)
+    assert found.marker == "ER" and len(found.pairs) == len(before)
+    assert {pair.patient for pair in found.pairs} == {"1", "3"}
+
+
+def test_a_fragment_that_the_slides_do_not_share_is_dropped(tmp_path):
+    files = []
+    for seed, stain in enumerate((he, ihc), 1):
+        pieces = [tissue(256, 384, outline=True), tissue(256, 256, seed, outline=True)]
+        files.append(save(tmp_path / f"{seed}.tif", stain(np.concatenate(pieces, axis=2)), 0.5))
+    report = make_pairs(*files, out=tmp_path / "out", tile=128)
+    assert sorted(one.x for one in report.kept) == [0, 0, 128, 128, 256, 256]
+    assert report.reasons == {"mismatched: another fragment": 4}
+
+
+def test_folders_of_slides_are_pointed_to_a_table(tmp_path):
+    for name in ("he", "ihc"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.svs").touch()
+    with pytest.raises(VstainError, match=r"holds slides.*CSV"):
+        make_pairs(tmp_path / "he", tmp_path / "ihc", out=tmp_path / "out")
+
+
 def test_a_slide_without_a_pixel_size_needs_one(cli, tmp_path):
     maps = tissue(260, 260)
     files = save(tmp_path / "he.png", he(maps)), save(tmp_path / "ihc.png", ihc(next_section(maps)))

@@ -59,6 +59,19 @@ def test_a_pale_inked_slide_at_half_the_resolution_lands_on_the_fixed_grid(tmp_p
         assert red_correlation(warped.overview(1), ihc(maps, dab=0), middle) > 0.85
 
 
+def test_a_rerun_keeps_outputs_until_the_transform_changes(tmp_path):
+    maps, out, table = tissue(200, 240, outline=True), tmp_path / "out", tmp_path / "cells.csv"
+    files = save(tmp_path / "he.tif", he(maps), 0.5), save(tmp_path / "ihc.tif", ihc(maps), 0.5)
+    table.write_text("Class Name,x,Y\nTumour,100,80\n")
+    register(*files, out, points=table, stiff=True)
+    register(*files, out, stiff=True, warp=False)
+    assert (out / "points.csv").read_text().startswith("Class Name,x,Y\nTumour,")
+    assert (out / "warped.ome.tif").exists()
+    save(files[1], ihc(maps)[::-1], 0.5)
+    register(*files, out, stiff=True, warp=False)
+    assert not (out / "points.csv").exists() and not (out / "warped.ome.tif").exists()
+
+
 def test_other_tissue_of_the_same_shape_fails_and_leaves_no_result(cli, tmp_path):
     fixed = save(tmp_path / "he.tif", he(tissue(*SHAPE, outline=True)), 0.5)
     moving = save(tmp_path / "ihc.tif", ihc(tissue(*SHAPE, 5, outline=True)), 0.5)

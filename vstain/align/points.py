@@ -20,7 +20,7 @@ class Points:
 
     def write(self, path: Path, places: Floats) -> None:
         """The same rows at other places."""
-        columns = [name.upper() if name in ("x", "y") else name for name in self.rows[0].cells]
+        columns = list(self.rows[0].titles.values())
         moved = (
             list({**row.cells, "x": x, "y": y}.values())
             for row, (x, y) in zip(self.rows, places.round(2).tolist(), strict=True)

@@ -56,9 +56,11 @@ def register(
         sections = read_section(ours), read_section(theirs)
         result = register_sections(*sections, pixel_ratio(ours, theirs), stiff)
         transform = result.transform
-        for name in _OUTPUTS:
+        unchanged = not result.failure and _is_saved(transform, out / "transform.json")
+        for name in _OF_FAILURE if unchanged else _OUTPUTS:
             (out / name).unlink(missing_ok=True)
-        write_image(out / "overlay.png", picture(*sections, theirs, transform))
+        warped = warped_section(*sections, theirs, transform)
+        write_image(out / "overlay.png", picture(sections[0].pixels, warped))
         if not result.failure:
             transform.save(out / "transform.json")
             if table:
@@ -76,16 +78,31 @@ def register(
     return result
 
 
+def _is_saved(transform: Transform, path: Path) -> bool:
+    """Whether the file holds this transform, to a twentieth of a pixel."""
+    try:
+        saved = Transform.load(path)
+    except (VstainError, OSError):
+        return False
+    xs, ys = np.linspace(transform.corners[0], transform.corners[1], 256).T
+    return np.allclose(saved.grid(xs, ys), transform.grid(xs, ys), rtol=0, atol=0.05)
+
+
 def pixel_ratio(fixed: Slide, moving: Slide) -> float | None:
     return fixed.mpp / moving.mpp if fixed.mpp and moving.mpp else None
 
 
-def picture(fixed: Section, moving: Section, slide: Slide, transform: Transform) -> Pixels:
-    """The fixed section, the moving one (from `slide`) warped onto it, and their overlay."""
+def warped_section(fixed: Section, moving: Section, slide: Slide, transform: Transform) -> Pixels:
+    """The moving section, read from `slide`, on the fixed one's grid."""
     height, width = fixed.pixels.shape[:2]
     patch = Patch(slide, transform, (fixed.x, fixed.y, width, height), fixed.downsample)
-    warped, _ = patch.sample(glass_colour(moving.pixels))
-    panels = [fixed.pixels, warped, overlay(fixed.pixels, warped)]
+    return patch.sample(glass_colour(moving.pixels))[0]
+
+
+def picture(fixed: Pixels, warped: Pixels) -> Pixels:
+    """Two sections on one grid, and their overlay."""
+    height, width = fixed.shape[:2]
+    panels = [fixed, warped, overlay(fixed, warped)]
     return np.concatenate(panels, axis=0 if width > 2 * height else 1)
 
 

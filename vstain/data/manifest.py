@@ -33,11 +33,11 @@ class Manifest(Dataset):
     def matches(self, root: Path) -> bool:
         return root.is_file() or (root / MANIFEST).is_file()
 
-    def read(self, root: Path) -> PairSet:
+    def read(self, root: Path, allow_missing: bool = False) -> PairSet:
         table = root if root.is_file() else root / MANIFEST
         pairs: dict[str, Pair] = {}
         for row in read_table(table, ("he", "ihc"), _ALIASES):
-            pair = _pair(row, table.parent)
+            pair = _pair(row, table.parent, allow_missing)
             if pairs.setdefault(pair.name, pair) is not pair:
                 raise VstainError(f"{row.where} lists {pair.name} again. Remove one of the rows.")
         if not pairs:
@@ -50,12 +50,12 @@ class Manifest(Dataset):
         return PairSet(list(pairs.values()), **dict(facts))
 
 
-def _pair(row: Row, folder: Path) -> Pair:
+def _pair(row: Row, folder: Path, allow_missing: bool) -> Pair:
     cells = row.cells
 
     def file(column: str) -> Path:
         path = folder / cells[column].replace("\\", "/")
-        if not path.is_file():
+        if not (path.is_file() or (allow_missing and cells[column])):
             raise VstainError(f"{row.where}: the {column} file {cells[column]!r} does not exist.")
         return path
 

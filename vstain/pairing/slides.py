@@ -14,7 +14,7 @@ import numpy as np
 from vstain.align.dense import align, quality
 from vstain.align.folder import fingerprint
 from vstain.align.pixels import to_batch
-from vstain.align.register import picture, pixel_ratio, require_success
+from vstain.align.register import picture, pixel_ratio, require_success, warped_section
 from vstain.align.section import Section, read_section
 from vstain.align.slides import register_sections
 from vstain.align.warping import Patch
@@ -23,12 +23,13 @@ from vstain.console import progress_bar
 from vstain.data.pairs import Pair
 from vstain.errors import VstainError
 from vstain.images import write_image
+from vstain.pairing.fragments import foreign_tissue
 from vstain.pairing.screening import fault
 from vstain.pairing.sources import SlidePair
 from vstain.pairing.store import Record, Store
 from vstain.pairing.tiles import measured
 from vstain.slide.reader import Slide, open_slide
-from vstain.slide.tissue import glass_colour
+from vstain.slide.tissue import Mask, glass_colour
 from vstain.warps import inside, warp
 
 _BLOCK, _MARGIN = 1024, 128
@@ -65,7 +66,7 @@ def add_slides(store: Store, slides: Sequence[SlidePair], cut: Cut) -> dict[str,
         except VstainError as error:
             if len(slides) == 1:
                 raise
-            store.forget(units)
+            store.salvage(_record(one.pair), units)
             failed[one.pair.name] = str(error)
     return failed
 
@@ -73,26 +74,34 @@ def add_slides(store: Store, slides: Sequence[SlidePair], cut: Cut) -> dict[str,
 def _blocks(he: Slide, section: Section, step: float, cut: Cut) -> dict[Corner, list[Corner]]:
     """The whole tiles that hold tissue, by block. Corners are in the set's pixels."""
     across, down = (round(side / step) // cut.tile for side in (he.width, he.height))
-    side, pitch = max(1, _BLOCK // cut.tile), cut.tile * step / section.downsample
+    side = max(1, _BLOCK // cut.tile)
     blocks: dict[Corner, list[Corner]] = {}
     for row, column in product(range(down), range(across)):
-        rows, columns = (
-            slice(
-                max(0, int(index * pitch) - start),
-                max(0, int(np.ceil((index + 1) * pitch)) - start),
-            )
-            for index, start in ((row, section.y), (column, section.x))
-        )
-        if section.tissue[rows, columns].sum() >= _LEAST_TISSUE * pitch**2:
-            blocks.setdefault((column // side, row // side), []).append(
-                (column * cut.tile, row * cut.tile)
-            )
+        corner = column * cut.tile, row * cut.tile
+        if _share(section.tissue, section, corner, cut.tile, step) >= _LEAST_TISSUE:
+            blocks.setdefault((column // side, row // side), []).append(corner)
     if not blocks:
         raise VstainError(
             f"{he.path} has no tissue that fills a tile of {cut.tile} px at {cut.mpp} µm/px. "
             "Choose a smaller --tile or --mpp."
         )
     return blocks
+
+
+def _share(mask: Mask, section: Section, corner: Corner, tile: int, step: float) -> float:
+    """How much of a tile is covered by a mask of the section."""
+    ratio = step / section.downsample
+    columns, rows = (
+        slice(max(0, int(at * ratio) - start), max(0, int(np.ceil((at + tile) * ratio)) - start))
+        for at, start in zip(corner, (section.x, section.y), strict=True)
+    )
+    return float(mask[rows, columns].sum() / (tile * ratio) ** 2)
+
+
+def _record(pair: Pair) -> Record:
+    """Without a patient id the slide stands for one, so that no split separates its tiles."""
+    patient = pair.patient or pair.name
+    return Record(pair.name, patient, pair.split or "", pair.label or "", pair.name)
 
 
 class _Cutter:
@@ -103,9 +112,11 @@ class _Cutter:
         other = read_section(ihc)
         result = register_sections(section, other, pixel_ratio(he, ihc), stiff=True)
         shown = store.folder / "overlays" / f"{pair.name}.png"
-        write_image(shown, picture(section, other, ihc, result.transform))
+        warped = warped_section(section, other, ihc, result.transform)
+        write_image(shown, picture(section.pixels, warped))
         require_success(result, he, ihc, shown)
         self.transform, self.glass = result.transform, glass_colour(other.pixels)
+        self.section, self.foreign = section, section.tissue & foreign_tissue(section, warped)
         native = he.require_mpp()
         self.step = cut.mpp / native
         self.enlarged = [
@@ -138,13 +149,19 @@ class _Cutter:
             score = float(quality(to_batch([tile[0]]), to_batch([tile[1]])))
             record = measured(self._record(x, y), score, field[0, :, rows, columns], tile[2])
             if not self.cut.keep_all:
-                record = replace(record, reason=fault(*tile, self.enlarged))
+                record = replace(record, reason=fault(*tile, self.enlarged) or self._stray(x, y))
             records.append(record if record.reason else self.store.save(record, *tile))
         return records
 
+    def _stray(self, x: int, y: int) -> str:
+        foreign, tissue = (
+            _share(mask, self.section, (x, y), self.cut.tile, self.step)
+            for mask in (self.foreign, self.section.tissue)
+        )
+        return "mismatched: another fragment" if foreign > tissue / 4 else ""
+
     def _record(self, x: int, y: int) -> Record:
-        """Without a patient id the slide stands for one, so that no split separates its tiles."""
-        pair = self.pair
-        x_slide, y_slide = round(x * self.step), round(y * self.step)
-        patient, split, label = pair.patient or pair.name, pair.split or "", pair.label or ""
-        return Record(f"{pair.name}_{x}_{y}", patient, split, label, pair.name, x_slide, y_slide)
+        name = f"{self.pair.name}_{x}_{y}"
+        return replace(
+            _record(self.pair), name=name, x=round(x * self.step), y=round(y * self.step)
+        )

@@ -12,7 +12,7 @@ from vstain.data.pairs import Pair, PairSet
 from vstain.data.reading import read_pairs, with_patient
 from vstain.errors import VstainError
 from vstain.images import FORMATS, match_folders
-from vstain.slide.reader import open_slide
+from vstain.slide.reader import SCANNER_SUFFIXES, open_slide
 from vstain.tables import read_table
 
 
@@ -32,7 +32,16 @@ def tile_set(folders: Sequence[Path], marker: str | None) -> PairSet:
             )
         found = read_pairs(folders[0], marker=marker)
     else:
-        matched = match_folders(*folders).items()
+        try:
+            matched = match_folders(*folders).items()
+        except VstainError:
+            for folder in folders:
+                if any(path.suffix.lower() in SCANNER_SUFFIXES for path in folder.rglob("*")):
+                    raise VstainError(
+                        f"{folder} holds slides, and two folders are for tiles. List the slides "
+                        "in a CSV with the columns he and ihc: vstain pairs slides.csv OUT_DIR."
+                    ) from None
+            raise
         found = PairSet([Pair(name, *files) for name, files in matched], marker=marker)
     return replace(found, pairs=named_safely(found.pairs))
 
@@ -53,7 +62,7 @@ def two_slides(
 
 def slide_table(path: Path, he_mpp: float | None, ihc_mpp: float | None) -> list[SlidePair]:
     """A manifest whose files are slides. Its he_mpp and ihc_mpp cells come before the arguments."""
-    pairs = named_safely(Manifest().read(path).pairs)
+    pairs = named_safely(Manifest().read(path, allow_missing=True).pairs)
 
     def sizes(column: str, default: float | None) -> list[float | None]:
         try:

@@ -20,13 +20,14 @@ from vstain.align.folder import claim
 from vstain.data.manifest import FACTS, FORMAT_VERSION, MANIFEST
 from vstain.data.pairs import PairSet
 from vstain.errors import VstainError
-from vstain.files import atomic, write_json, write_text
+from vstain.files import atomic, read_json, write_json, write_text
 from vstain.images import Pixels, write_image
 from vstain.pairing.sheet import contact_sheet
 from vstain.slide.tissue import Mask
 from vstain.tables import write_table
 
 _JOURNAL, _UNFINISHED = ".journal.jsonl", "he.unfinished"
+_EARLIER_FACTS = f".{FACTS}"
 _HEADER = json.dumps({"format_version": FORMAT_VERSION})
 _COLUMNS = ("name", "he", "ihc", "mask", "patient", "split", "label")
 _FIGURES = ("quality", "shift", "valid", "slide", "x", "y")
@@ -91,24 +92,42 @@ class Store:
     def needs(self, unit: str) -> bool:
         """Count a unit as part of the set, and say whether it is still to be made."""
         self._wanted[unit] = None
+        return not self._holds(unit)
+
+    def _holds(self, unit: str) -> bool:
         records = self._units.get(unit)
-        return records is None or not all(self._path(name).is_file() for name in _files(records))
+        return records is not None and all(self._path(name).is_file() for name in _files(records))
 
     def begin(self) -> None:
         """Mark the set as unfinished, before anything in it changes."""
         if (self.folder / "he").exists():
             (self.folder / "he").rename(self.folder / _UNFINISHED)
-        for name in (MANIFEST, FACTS):
-            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / MANIFEST).unlink(missing_ok=True)
+        if (self.folder / FACTS).exists():
+            (self.folder / FACTS).replace(self.folder / _EARLIER_FACTS)
 
     def _path(self, name: str) -> Path:
         first, _, rest = name.partition("/")
         hidden = first == "he" and not (self.folder / "he").exists()
         return self.folder / (_UNFINISHED if hidden else first) / rest
 
-    def forget(self, units: Iterable[str]) -> None:
-        for unit in units:
+    def salvage(self, like: Record, planned: Iterable[str]) -> None:
+        """For a slide that has failed, count the finished units in place of the `planned` ones.
+
+        Their tiles take the patient, split and label of `like`, a record of that slide.
+        """
+        for unit in planned:
             self._wanted.pop(unit, None)
+        seen: set[str] = set()
+        for unit, records in reversed(list(self._units.items())):
+            names = {one.name for one in records if one.slide == like.slide}
+            if names and not names & seen and self._holds(unit):
+                seen |= names
+                self._wanted[unit] = None
+                self._units[unit] = [
+                    replace(one, patient=like.patient, split=like.split, label=like.label)
+                    for one in records
+                ]
 
     def save(self, record: Record, he: Pixels | Path, ihc: Pixels, valid: Mask) -> Record:
         """Write a pair's images. An H&E file is copied as it is."""
@@ -169,9 +188,13 @@ class Store:
         )
         (self.folder / _UNFINISHED).rename(self.folder / "he")
         self._table(MANIFEST, _COLUMNS + _FIGURES, kept)
-        facts = {key: getattr(about, key) for key in ("name", "marker", "licence", "mpp")}
+        hidden = self.folder / _EARLIER_FACTS
+        earlier = read_json(hidden) if hidden.exists() else {}
+        keys = "name", "marker", "licence", "mpp"
+        facts = {key: getattr(about, key) or earlier.get(key) for key in keys}
         counts = {"pairs": len(kept), "dropped": report.reasons, "failed": sorted(failed)}
         write_json(self.folder / FACTS, {"format_version": FORMAT_VERSION} | facts | counts)
+        hidden.unlink(missing_ok=True)
         return report
 
     def _table(self, name: str, columns: Sequence[str], records: list[Record]) -> None:
