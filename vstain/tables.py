@@ -55,7 +55,12 @@ def _lines(text: str, delimiter: str, path: Path) -> Iterator[tuple[str, list[st
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            if any(cells := [unicodedata.normalize("NFC", cell.strip()) for cell in cells]):
+            if any(
+                cells := [
+                    unicodedata.normalize("NFC", cell.strip().replace("\xa0", " "))
+                    for cell in cells
+                ]
+            ):
                 yield f"{path}, line {reader.line_num}", cells
     except csv.Error as error:
         raise VstainError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error

@@ -8,7 +8,10 @@ registration = dict(
     type="voxelmorph", down=[16, 32, 32, 64], up=[64, 32, 32, 16], shrink=2, search=32
 )
 
-_losses = dict(similarity=dict(type="local_correlation"), smoothness=dict(type="smoothness"))
+# With a weaker smoothness the translator shrinks the nuclei, and the field swells them again.
+_losses = dict(
+    similarity=dict(type="local_correlation"), smoothness=dict(type="smoothness", weight=10)
+)
 
 stages = dict(
     registration=dict(

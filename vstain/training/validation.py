@@ -12,7 +12,7 @@ from vstain.contracts import Tokenizer
 from vstain.data.tiles import Tiles
 from vstain.hardware import autocast
 from vstain.images import Pixels, resize
-from vstain.metrics.base import Metric
+from vstain.metrics.base import Metric, measure_all
 from vstain.sheets import sheet
 from vstain.stainer import Stainer
 from vstain.tensors import to_pixels, to_tensor
@@ -55,11 +55,12 @@ def validate(
             given = real = tiling.region(chosen, 0, 0, side, side)
             mask = tiling.region(mask, 0, 0, side, side)
             predicted = _reconstruct(model, getattr(model, slot), given)
-        pair = [np.where(mask, image, np.uint8(255)) for image in (predicted, real)]
-        tensors = [
-            torch.from_numpy(image).permute(2, 0, 1)[None].to(model.device) for image in pair
-        ]
-        measured[index] = {key: metric.measure(*tensors).cpu() for key, metric in metrics.items()}
+        ours, theirs, valid = (
+            torch.from_numpy(image).permute(2, 0, 1)[None].to(model.device)
+            for image in (predicted, real, mask > 0)
+        )
+        found = measure_all(metrics, {"": ours}, theirs, valid)
+        measured[index] = {key: found["", key].cpu() for key in metrics}
         measured[index]["tissue"] = _brightness_correlation(given, predicted)
         if index % max(1, len(tiles) // _SHOWN) == 0:
             shown[index] = given, predicted, real
@@ -68,7 +69,9 @@ def validate(
         measured |= their_measures
         shown |= their_pictures
     rows = {key: torch.cat([measured[i][key] for i in sorted(measured)]) for key in measured[0]}
-    scores = {key: metric.summarise(rows[key]) for key, metric in metrics.items()}
+    # A pair whose mask leaves nothing to compare has NaN for its row.
+    kept = {key: rows[key][~rows[key].reshape(len(measured), -1).isnan().all(1)] for key in metrics}
+    scores = {key: metric.summarise(kept[key]) for key, metric in metrics.items()}
     scores |= {"tissue_correlation": rows["tissue"].mean().item(), "n": len(measured)}
     pictures = [shown[index] for index in sorted(shown)[:_SHOWN]]
     return Report(scores, sheet(["Input", "Output", "Real"], pictures))

@@ -18,6 +18,8 @@ from vstain.hardware import full_precision
 PAPER_SCALES = tuple(range(8, 17))
 _PROJECTIONS = 4
 _COMMITMENT = 0.25
+_RAMP = 500
+"""Updates over which the commitment sets in. On a young encoder it would flatten the latent."""
 
 
 def projection_of(scale: int, scales: int) -> int:
@@ -35,6 +37,7 @@ class ResidualTokenizer(Tokenizer):
     """
 
     usage: Tensor
+    updates: Tensor
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class ResidualTokenizer(Tokenizer):
             nn.init.zeros_(conv.bias)  # type: ignore[arg-type]
         self.projections = nn.ModuleList(convs)
         self.register_buffer("usage", torch.zeros(len(scales), vocabulary))
+        self.register_buffer("updates", torch.tensor(0))
 
     @abstractmethod
     def nearest(self, vectors: Tensor, scale: int) -> Tensor:
@@ -93,7 +97,8 @@ class ResidualTokenizer(Tokenizer):
                 tokens.append(self.nearest(vectors[-1], scale))
                 total = total + self.embed(tokens[-1], scale)
                 if self.training:
-                    commitment = _COMMITMENT * (latent - total.detach()).abs()
+                    weight = _COMMITMENT * (self.updates / _RAMP).clamp_max(1)
+                    commitment = weight * (latent - total.detach()).abs()
                     errors.append(masked_mean((total - latent.detach()).abs() + commitment, mask))
             straight_through = total.detach() + (latent - latent.detach())
             if not self.training:
@@ -112,6 +117,7 @@ class ResidualTokenizer(Tokenizer):
         )
         counts = [torch.bincount(chosen, minlength=self.vocabulary) for chosen in tokens]
         self.usage.lerp_(torch.stack(counts).float(), 0.01)
+        self.updates += 1
         self.adapt(vectors, tokens)
         used = zip(self.scales, self.usage, strict=True)
         return {f"codes_used_{side}": perplexity(row) for side, row in used}
