@@ -17,6 +17,10 @@ _TITLE_ROWS = 50
 _FORMULA = re.compile(r"'*[=+\-@]")
 
 
+class NoHeader(VstainError):
+    """No line of a table names the columns that were asked for."""
+
+
 @dataclass(frozen=True)
 class Row:
     where: str
@@ -48,7 +52,7 @@ def read_table(
                     raise VstainError(f"{path} has two columns for {min(twice)!r}. Remove one.")
                 titles = dict(zip(names, cells, strict=True))
                 return [_row(where, names, titles, row) for where, row in lines if row != cells]
-    raise VstainError(f"{path} needs a header row with the columns {', '.join(required)}.")
+    raise NoHeader(f"{path} needs a header row with the columns {', '.join(required)}.")
 
 
 def _lines(text: str, delimiter: str, path: Path) -> Iterator[tuple[str, list[str]]]:

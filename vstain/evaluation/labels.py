@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from vstain.clinical.scores import clinical_scores, count_levels, marker_key
 from vstain.errors import VstainError
 from vstain.images import FORMATS
-from vstain.tables import Row, read_table
+from vstain.tables import NoHeader, Row, read_table
 
 Value = TypeVar("Value")
 Targets = dict[str, float | None]
@@ -127,9 +127,8 @@ def _read_table(path: Path, marker: str) -> Labels:
         try:
             rows = read_table(path, (unit,), _ALIASES)
             break
-        except VstainError as error:
-            if "needs a header row" not in str(error):
-                raise
+        except NoHeader:
+            continue
     else:
         raise VstainError(f"{path} needs a header row with a column named image or patient.")
     columns = _for_marker(_columns(list(rows[0].cells) if rows else [], marker, path), marker)
